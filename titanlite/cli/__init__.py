@@ -1,0 +1,56 @@
+"""The `titanlite` command. Each subcommand is a module here with a `main(argv)`."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from titanlite.errors import ConfigError, RunError, did_you_mean
+from titanlite.log import logger, start_logging
+
+COMMANDS = {
+    "train": "Train a model.",
+    "config": "Print the resolved config as TOML, in today's keys.",
+    "plan": "Estimate memory and speed, and search for the best layout.",
+    "verify": "Check a layout's loss and gradients against one process.",
+    "tokenize": "Tokenize data ahead of time, or train a vocabulary.",
+    "evaluate": "Measure a model's loss and perplexity.",
+    "generate": "Sample text from a model.",
+    "export": "Write a checkpoint as a Hugging Face model.",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: titanlite COMMAND [--help]\n", *(f"  {k:<10}{v}" for k, v in COMMANDS.items()), sep="\n")
+        return
+    start_logging(to_stdout=command == "train")
+    try:
+        if command not in COMMANDS:
+            raise ConfigError(f'"{command}" is not a command.{did_you_mean(command, COMMANDS)} See titanlite --help.')
+        importlib.import_module(f"titanlite.cli.{command}").main(rest)
+    except (ConfigError, RunError) as error:
+        report(error)
+
+
+def report(error: ConfigError | RunError) -> None:
+    start_logging(to_stdout=False)
+    logger.error("%s", error)
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # other ranks may be inside a collective, and teardown would wait on them
+        sys.stdout.flush()
+        os._exit(error.exit_status)
+    sys.exit(error.exit_status)
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    """For commands that take config flags, which `parse_known_args` leaves over."""
+
+    class Parser(argparse.ArgumentParser):
+        def format_help(self) -> str:
+            from titanlite.config.reference import flags_help
+
+            return f"{super().format_help()}\n{flags_help()}\n"
+
+    usage = "%(prog)s [options] [--job.config_file FILE] [--section.key VALUE ...]"
+    return Parser(prog=f"titanlite {command}", usage=usage, description=COMMANDS[command], allow_abbrev=False)

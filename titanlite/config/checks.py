@@ -1,0 +1,122 @@
+"""Checks across keys. Those that need the number of ranks are in parallel/layout.py."""
+
+from collections.abc import Iterator
+
+from titanlite.config.schema import Config
+from titanlite.config.shapes import Shape, model_shape
+from titanlite.errors import ConfigError, did_you_mean, either
+
+ZERO_BUBBLE = ("InterleavedZeroBubble", "ZBVZeroBubble")
+
+
+def stages_per_rank(config: Config) -> int:
+    parallelism = config.parallelism
+    single = parallelism.pipeline_parallel_degree == 1 or parallelism.pipeline_parallel_schedule in ("1F1B", "GPipe")
+    return 1 if single else 2
+
+
+def config_problems(config: Config) -> list[str]:
+    problems = [*_feature_problems(config), *_pipeline_problems(config)]
+    if config.checkpoint.initial_load_path is None:  # otherwise the shape is not known yet
+        try:
+            problems += shape_problems(config, model_shape(config.model))
+        except ConfigError as error:
+            problems += error.problems
+    return problems
+
+
+def _feature_problems(config: Config) -> Iterator[str]:
+    float8, training, profiling = config.float8, config.training, config.profiling
+    for name in config.compile.components:
+        if name not in ("model", "loss"):
+            yield f'compile.components has "{name}". Use model, loss or both.'
+    for name in config.model.converters:
+        if ":" not in name:
+            yield (
+                f'model.converters has "{name}", which is not supported.{did_you_mean(name, ["float8"])} '
+                "Use float8, or a function of your own as module:function."
+            )
+    if config.parallelism.enable_async_tensor_parallel:
+        if config.parallelism.tensor_parallel_degree == 1:
+            yield "parallelism.enable_async_tensor_parallel needs parallelism.tensor_parallel_degree above 1."
+        if not config.compile.covers("model") or config.compile.backend != "inductor":
+            yield (
+                "parallelism.enable_async_tensor_parallel is a pass of the inductor compiler. Set compile.enable, "
+                'with "model" in compile.components and compile.backend = "inductor".'
+            )
+        if float8.enable and float8.emulate:
+            yield "parallelism.enable_async_tensor_parallel cannot fuse the matmuls of float8.emulate. Turn one off."
+    if float8.enable and float8.enable_fsdp_float8_all_gather and float8.recipe_name != "tensorwise":
+        yield (
+            f'float8.enable_fsdp_float8_all_gather cannot work with float8.recipe_name = "{float8.recipe_name}": '
+            "forward scales a weight by row and backward does not, so one gathered float8 copy cannot serve both. "
+            "Turn the float8 all-gather off, or use tensorwise."
+        )
+    if float8.enable and float8.precompute_float8_dynamic_scale_for_fsdp and not float8.enable_fsdp_float8_all_gather:
+        yield "float8.precompute_float8_dynamic_scale_for_fsdp needs float8.enable_fsdp_float8_all_gather."
+    if config.optimizer.moment_dtype == "bfloat16" and config.optimizer.beta2 > 0.99:
+        yield (
+            f"optimizer.beta2 = {config.optimizer.beta2} changes the second moment by less than bfloat16 can "
+            'resolve. Use at most 0.99, or optimizer.moment_dtype = "float32".'
+        )
+    if training.skip_grad_norm is not None and not training.max_skipped_steps:
+        yield "training.skip_grad_norm needs training.max_skipped_steps above 0."
+    if profiling.enable_profiling and profiling.profile_freq < profiling.profiler_warmup + profiling.profiler_active:
+        yield (
+            f"profiling.profile_freq = {profiling.profile_freq} is less than profiling.profiler_warmup + "
+            f"profiling.profiler_active = {profiling.profiler_warmup + profiling.profiler_active}. Raise it."
+        )
+    if training.seq_len % (cp := config.parallelism.context_parallel_degree):
+        yield f"parallelism.context_parallel_degree = {cp} does not divide training.seq_len = {training.seq_len}."
+
+
+def _pipeline_problems(config: Config) -> Iterator[str]:
+    parallelism = config.parallelism
+    if parallelism.pipeline_parallel_degree == 1:
+        return
+    if (schedule := parallelism.pipeline_parallel_schedule) in ZERO_BUBBLE:
+        start = f'parallelism.pipeline_parallel_schedule = "{schedule}" runs backward in two halves, which'
+        if config.compile.covers("model"):
+            yield f"{start} a compiled block cannot. Use Interleaved1F1B, or turn compile.enable off."
+        if config.activation_checkpoint.mode != "none":
+            yield f'{start} checkpointing cannot serve. Use Interleaved1F1B, or activation_checkpoint.mode = "none".'
+        if parallelism.fsdp_reshard_after_forward == "always":
+            yield f'{start} needs gathered weights. Use parallelism.fsdp_reshard_after_forward = "never".'
+
+
+def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
+    """What keeps this shape from being split as the config asks."""
+    parallelism = config.parallelism
+    tp, cp = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
+    start = f"parallelism.tensor_parallel_degree = {tp} does not divide"
+    if shape.n_kv_heads % tp:
+        yield f"{start} the model's {shape.n_kv_heads} KV heads. Use {_divisors(shape.n_kv_heads)}."
+    else:
+        for key, size in (("ffn_dim", shape.ffn_dim), ("vocab_size", shape.vocab_size)):
+            if size % tp:
+                yield f"{start} model.{key} = {size}. Use another degree, or model.{key} = {size + -size % tp}."
+        if (heads := shape.n_heads // tp) % cp:
+            yield (
+                f"parallelism.context_parallel_degree = {cp} does not divide the {heads} query heads of a "
+                f"tensor-parallel rank. Use {_divisors(heads)}."
+            )
+    if (pp := parallelism.pipeline_parallel_degree) > 1:
+        if shape.tie_embeddings:
+            yield (
+                f"parallelism.pipeline_parallel_degree = {pp} would put the tied embedding and head on different "
+                "ranks. Use another kind of parallelism, or model.tie_embeddings = false."
+            )
+        if (stages := pp * stages_per_rank(config)) > shape.n_layers:
+            yield (
+                f"parallelism.pipeline_parallel_degree = {pp} with {parallelism.pipeline_parallel_schedule} makes "
+                f"{stages} stages, more than the model's {shape.n_layers} layers. Lower the degree."
+            )
+    if config.float8.enable and config.float8.head and (shape.dim % 16 or shape.vocab_size % (16 * tp)):
+        yield (
+            f"float8.head needs model.dim = {shape.dim} to be a multiple of 16, and model.vocab_size = "
+            f"{shape.vocab_size} a multiple of {16 * tp}."
+        )
+
+
+def _divisors(number: int) -> str:
+    return either(each for each in range(1, number + 1) if number % each == 0)
