@@ -4,9 +4,10 @@ import argparse
 import importlib
 import os
 import sys
+import time
 
 from titanlite.errors import ConfigError, RunError, did_you_mean
-from titanlite.log import logger, start_logging
+from titanlite.log import logger, rank_logs, start_logging
 
 COMMANDS = {
     "train": "Train a model.",
@@ -35,6 +36,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def report(error: ConfigError | RunError) -> None:
+    if not rank_logs():
+        time.sleep(2)  # most errors strike every rank: let one say so, and torchrun end the rest
     start_logging(to_stdout=False)
     logger.error("%s", error)
     if "TORCHELASTIC_RUN_ID" in os.environ:  # other ranks may be inside a collective, and teardown would wait on them

@@ -66,8 +66,6 @@ def _feature_problems(config: Config) -> Iterator[str]:
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiling.profiler_warmup + "
             f"profiling.profiler_active = {profiling.profiler_warmup + profiling.profiler_active}. Raise it."
         )
-    if training.seq_len % (cp := config.parallelism.context_parallel_degree):
-        yield f"parallelism.context_parallel_degree = {cp} does not divide training.seq_len = {training.seq_len}."
 
 
 def _pipeline_problems(config: Config) -> Iterator[str]:
@@ -92,6 +90,8 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
     if shape.n_kv_heads % tp:
         yield f"{start} the model's {shape.n_kv_heads} KV heads. Use {_divisors(shape.n_kv_heads)}."
     else:
+        if shape.ffn_dim % tp == 0 and (runs := shape.ffn_dim // shape.gate_run) % tp:
+            yield f"{start} the {runs} gate/up runs of model.ffn_dim = {shape.ffn_dim}. Use a degree of at most 16."
         for key, size in (("ffn_dim", shape.ffn_dim), ("vocab_size", shape.vocab_size)):
             if size % tp:
                 yield f"{start} model.{key} = {size}. Use another degree, or model.{key} = {size + -size % tp}."

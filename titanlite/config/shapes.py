@@ -37,6 +37,14 @@ class Shape:
         }
 
     @property
+    def gate_run(self) -> int:
+        """gate_up alternates runs of this many gate rows and up rows.
+
+        Runs let the activation load whole vectors. They divide any shard of the width, for up to 16 shards.
+        """
+        return max(1, min(64, (self.ffn_dim & -self.ffn_dim) // 16))
+
+    @property
     def block_parameters(self) -> int:
         vectors = 2 * self.dim + self.qk_norm * 2 * self.head_dim + self.qkv_bias * self.linears["attention.qkv"][0]
         return sum(rows * columns for rows, columns in self.linears.values()) + vectors

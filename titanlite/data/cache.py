@@ -81,6 +81,8 @@ class Cache:
         path = self.folder / f"{key}.npy"
 
         def build() -> dict[str, Any]:
+            for abandoned in self.folder.glob(f"{path.name}.*.partial"):
+                abandoned.unlink(missing_ok=True)
             counts = Counts()
             with _publishing(path) as file:
                 write_shard(file, make(counts), dtype)
@@ -129,8 +131,6 @@ class Cache:
 
 @contextlib.contextmanager
 def _publishing(path: Path) -> Iterator[IO[bytes]]:
-    for abandoned in path.parent.glob(f"{path.name}.*.partial"):
-        abandoned.unlink(missing_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")  # unique, in case locks do not span nodes
     try:
         with partial.open("wb") as file:

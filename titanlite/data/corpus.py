@@ -1,7 +1,6 @@
 """Opens the data that a config names, and refuses before the first step whatever can be known to be wrong."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -62,9 +61,10 @@ def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpu
     parts = [_side(part, config, held_out=False) for part in _open_training(config, tokenizer, vocab_size)]
     seq_len = config.training.seq_len
     for part in parts:
-        if isinstance(part.content, Tokens) and len(part.content) <= seq_len:
+        size = len(part.content) if isinstance(part.content, Tokens) else part.content.count_tokens(seq_len + 1)
+        if size <= seq_len:
             raise ConfigError(
-                f"{part.name} has {len(part.content):,} tokens to train on, and one sample of training.seq_len = "
+                f"{part.name} has {size:,} tokens to train on, and one sample of training.seq_len = "
                 f"{seq_len} takes {seq_len + 1}. Add data, or lower training.seq_len."
             )
     held_out = open_validation(config, tokenizer, vocab_size=vocab_size) if config.validation.enable else None
@@ -110,7 +110,7 @@ def open_part(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: 
         content = Stream(
             name, sources.remote_files(source, default_split, cache, config.data.retries), column, tokenizer
         )
-        empty = not list(itertools.islice(content.documents(), 1))  # which also finds a wrong column
+        empty = not content.count_tokens(1)  # which also finds a wrong column
     else:
         shards, counts = (
             cache.tokenized(name, files, column, tokenizer) if files else read_folder(folder, tokenizer, cache)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from titanlite.data.cache import Cache, Counts
@@ -13,7 +14,7 @@ FORMAT = 1
 MANIFEST = "titanlite_tokens.json"
 
 
-def write_folder(folder: Path, shards: list[Shard], counts: Counts, tokenizer: Tokenizer) -> None:
+def write_folder(folder: Path, shards: Sequence[Shard], counts: Counts, tokenizer: Tokenizer) -> None:
     names = [f"{number:05d}.npy" for number in range(len(shards))]
     manifest = {
         "format": FORMAT,

@@ -38,20 +38,12 @@ def _asking(what: str) -> Iterator[None]:
         ) from None
 
 
-def model_file(repo: str, name: str, what: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+def model_files(repo: str, names: list[str], what: str) -> Path:
+    """A local folder with those of the files that the repository has."""
+    from huggingface_hub import snapshot_download
 
     with _asking(what):
-        try:
-            return Path(hf_hub_download(repo, name))
-        except errors.LocalEntryNotFoundError:  # offline: fine only if the cache knows that there is no such file
-            from huggingface_hub import try_to_load_from_cache
-
-            if try_to_load_from_cache(repo, name) is None:
-                raise
-        except errors.EntryNotFoundError:
-            pass
-    return None
+        return Path(snapshot_download(repo, allow_patterns=names))
 
 
 def dataset_commit(repo: str, revision: str | None) -> str:

@@ -45,6 +45,13 @@ class Stream:
     def documents(self) -> Iterator[str]:
         return (text for file in self.files for text in read_rows(file, self.column) if text and self.keeps(text))
 
+    def count_tokens(self, enough: int) -> int:
+        count = 0
+        for text in self.documents():
+            if (count := count + len(pack(self.tokenizer, [text]))) >= enough:
+                break
+        return count
+
 
 class Lane:
     def __init__(self, stream: Stream, lanes: int, key: int | None, place: Place) -> None:

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -135,7 +136,7 @@ class JsonTokenizer(Tokenizer):
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
 
         def find(key: str, *usual: str) -> int | None:
-            token = settings.get(key, next((name for name in usual if name in added), None))
+            token: Any = settings.get(key, next((name for name in usual if name in added), None))
             return vocabulary.get(token["content"] if isinstance(token, dict) else token)
 
         self.bos_id = find("bos_token", "<|begin_of_text|>", "<s>", "<bos>", "[BOS]")
@@ -178,21 +179,17 @@ def load_tokenizer(path: str) -> Tokenizer:
 
 
 def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+    path, slip = Path(name).expanduser(), did_you_mean(name, ["bytes"])
     if path.is_file():
         return path
-    if path.is_dir():
-        found = next((path / each for each in MODEL_FILES if (path / each).is_file()), None)
-    elif hub.could_be_id(name) and path.suffix.lower() not in (".json", ".model", ".tiktoken"):
-        what = f'model.tokenizer_path = "{name}"'
-        found = next((file for each in MODEL_FILES if (file := hub.model_file(name, each, what))), None)
-        for each in SETTINGS_FILES if found else ():
-            hub.model_file(name, each, what)
-    else:
-        raise ConfigError(
-            f'model.tokenizer_path = "{name}" does not exist.{did_you_mean(name, ["bytes"])} '
-            "Give bytes, a tokenizer's file or folder, or a Hub id such as Qwen/Qwen3-0.6B."
-        )
-    if found is None:
-        raise ConfigError(f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.')
-    return found
+    if not path.is_dir():
+        if slip or not hub.could_be_id(name) or path.suffix.lower() in (".json", ".model", ".tiktoken"):
+            raise ConfigError(
+                f'model.tokenizer_path = "{name}" does not exist.{slip} '
+                "Give bytes, a tokenizer's file or folder, or a Hub id such as Qwen/Qwen3-0.6B."
+            )
+        path = hub.model_files(name, [*MODEL_FILES, *SETTINGS_FILES], f'model.tokenizer_path = "{name}"')
+    for each in MODEL_FILES:
+        if (path / each).is_file():
+            return path / each
+    raise ConfigError(f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.')

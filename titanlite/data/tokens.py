@@ -8,9 +8,9 @@ import functools
 import hashlib
 import itertools
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -69,14 +69,9 @@ def scan_shard(path: str) -> Shard:
 class _Descriptor:
     """Closes with its last reference, so that one thread's eviction cannot close it under another's read."""
 
-    number = -1
-
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY)
-
-    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
-        if self.number >= 0:
-            close(self.number)
+        weakref.finalize(self, os.close, self.number).atexit = False
 
 
 class Tokens:

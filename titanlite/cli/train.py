@@ -1,0 +1,19 @@
+"""`titanlite train`: train, as one process or as one rank under torchrun."""
+
+import os
+
+from titanlite.cli import command_parser
+from titanlite.config import load_config
+from titanlite.shims.noise import silence_libraries
+
+
+def main(argv: list[str]) -> None:
+    _, flags = command_parser("train").parse_known_args(argv)
+    config = load_config(flags)
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # less fragmentation
+    silence_libraries()
+
+    from titanlite.trainer import train
+
+    train(config)

@@ -1,0 +1,6 @@
+"""One decoder for Llama and Qwen. It knows nothing of parallelism; parallel/ shards it from outside."""
+
+from titanlite.models.decoder import Block, Decoder
+from titanlite.models.head import IGNORE
+
+__all__ = ["IGNORE", "Block", "Decoder"]

@@ -1,0 +1,38 @@
+"""Keeps bad steps from the weights. It decides on the device, so that the host need not wait for each step."""
+
+import torch
+from torch import Tensor
+
+from titanlite.config.schema import Training
+from titanlite.errors import RunError
+from titanlite.log import logger
+
+
+class Guard:
+    def __init__(self, settings: Training, device: torch.device) -> None:
+        self.settings = settings
+        self.bad_steps = torch.zeros((), dtype=torch.int64, device=device)  # over the whole run
+        self._unread: list[tuple[int, Tensor]] = []
+
+    def must_skip(self, step: int, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        """True for a bad step, and for every step after one too many."""
+        bad = ~(loss.isfinite() & grad_norm.isfinite())
+        if self.settings.skip_grad_norm is not None:
+            bad |= grad_norm > self.settings.skip_grad_norm
+        self.bad_steps += bad
+        self._unread.append((step, torch.stack([bad, self.bad_steps, loss, grad_norm])))
+        return bad | (self.bad_steps > self.settings.max_skipped_steps)
+
+    def check(self) -> None:
+        """Report the steps skipped since the last call, or stop the run. It waits for the device."""
+        unread, self._unread, allowed = self._unread, [], self.settings.max_skipped_steps
+        for step, record in unread:
+            bad, count, loss, grad_norm = record.tolist()
+            found = f"step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}"
+            if count > allowed:
+                raise RunError(
+                    f"The run has diverged: {found}. That update and later ones were not applied or saved. Lower "
+                    f"optimizer.lr, or raise training.max_skipped_steps from {allowed} to skip such steps."
+                )
+            if bad:
+                logger.warning("Skipped an update (%d of %d allowed): %s.", count, allowed, found)

@@ -1,0 +1,23 @@
+"""The learning rate, as a pure function of the step."""
+
+import math
+
+from titanlite.config import Config
+
+DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """The rate of update `step`, counted from 1. The floor is reached one step after the schedule's last."""
+    schedule, peak = config.lr_scheduler, config.optimizer.lr
+    total = schedule.total_steps or config.training.steps
+    warmup = min(schedule.warmup_steps, total)
+    if step <= warmup:
+        return peak * step / warmup
+    decay = total - warmup if schedule.decay_ratio is None else min(round(total * schedule.decay_ratio), total - warmup)
+    progress = min(max(step - 1 - (total - decay), 0) / decay, 1) if decay else 0
+    return peak * (schedule.min_lr_factor + (1 - schedule.min_lr_factor) * DECAYS[schedule.decay_type](progress))

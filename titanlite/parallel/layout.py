@@ -1,0 +1,139 @@
+"""The arithmetic of a layout: degrees, batch sizes and pipeline stages. It does not import torch."""
+
+from dataclasses import dataclass
+
+from titanlite.config import Config, Shape
+from titanlite.config.checks import shape_problems, stages_per_rank
+from titanlite.errors import ConfigError, either
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered with the degrees in this order, the last varying fastest."""
+
+    pipeline: int
+    replicate: int
+    shard: int
+    context: int
+    tensor: int
+    global_batch: int  # sequences per optimizer step
+    local_batch: int  # sequences per pass of one data-parallel rank
+    microbatch: int  # sequences per forward; less than local_batch only under pipelining
+
+    @property
+    def data(self) -> int:
+        return self.replicate * self.shard
+
+    @property
+    def world_size(self) -> int:
+        return self.pipeline * self.data * self.context * self.tensor
+
+    @property
+    def accumulation(self) -> int:
+        return self.global_batch // (self.data * self.local_batch)
+
+    def __str__(self) -> str:
+        names = ("pipeline", "replicate", "shard", "context", "tensor")
+        return " x ".join(f"{name} {n}" for name in names if (n := getattr(self, name)) > 1) or "one process"
+
+
+def resolve_layout(config: Config, shape: Shape, world_size: int, saved_global_batch: int | None = None) -> Layout:
+    """The layout, or a ConfigError with every reason why it cannot run.
+
+    A resumed run passes the global batch that it had, which it keeps unless the config names one.
+    """
+    p = config.parallelism
+    replicate, cp, tp = p.data_parallel_replicate_degree, p.context_parallel_degree, p.tensor_parallel_degree
+    pp, shard = p.pipeline_parallel_degree, p.data_parallel_shard_degree
+    others = pp * replicate * cp * tp
+    problems = list(shape_problems(config, shape))
+    if world_size % others or shard not in (-1, world_size // others):
+        degrees = {key: n for key, n in p.model_dump().items() if key.endswith("_degree") and n > 0}
+        named = " x ".join(f"parallelism.{key} = {n}" for key, n in degrees.items() if n > 1 or "shard" in key)
+        needed = f"a multiple of {others}" if shard == -1 else others * shard
+        problem = f"{named} needs {needed} ranks, and there are {world_size}. Change NGPU or the degrees."
+        raise ConfigError(problem, *problems)
+    shard = world_size // others
+    try:
+        total, local = _batches(config, replicate * shard, saved_global_batch)
+    except ConfigError as error:
+        raise ConfigError(*error.problems, *problems) from None
+    micro = p.pipeline_parallel_microbatch_size if pp > 1 else local
+    layout = Layout(pp, replicate, shard, cp, tp, total, local, micro)
+    problems += _token_problems(config, layout) + _pipeline_problems(config, layout)
+    if problems:
+        raise ConfigError(*problems)
+    return layout
+
+
+def _batches(config: Config, ranks: int, saved: int | None) -> tuple[int, int]:
+    total, local = config.training.global_batch_size, config.training.local_batch_size
+    named = f"training.global_batch_size = {total}"
+    if inherited := total == -1:
+        total, named = saved or local * ranks, f"The checkpoint's global batch of {saved}"
+    if total % ranks:
+        raise ConfigError(
+            f"{named} cannot be shared by {ranks} data-parallel ranks. Use a number of ranks that divides it, "
+            f"or training.global_batch_size = {total + -total % ranks}."
+        )
+    share = total // ranks
+    fitting = [size for size in range(1, min(local, share) + 1) if share % size == 0]
+    if share > local and share % local and not inherited:
+        raise ConfigError(
+            f"{named} is not a multiple of training.local_batch_size = {local} x {ranks} data-parallel ranks. "
+            f"Use a local batch of {either(fitting)}, or a global batch of {total + -total % (local * ranks)}."
+        )
+    return total, fitting[-1]
+
+
+def _token_problems(config: Config, layout: Layout) -> list[str]:
+    batches = {"training": (layout.microbatch, config.training.seq_len)}
+    if (validation := config.validation).enable:
+        rows = validation.local_batch_size or config.training.local_batch_size
+        batches["validation"] = (rows, validation.seq_len or config.training.seq_len)
+    needs = {"parallelism.tensor_parallel_degree x context_parallel_degree": layout.tensor * layout.context}
+    if config.float8.enable:
+        needs["float8"] = 16 * layout.context
+    return [
+        f"A {section} microbatch of {rows} x {section}.seq_len = {length} has {rows * length} tokens, and {who} needs "
+        f"a multiple of {multiple}. Change the batch size or the length."
+        for section, (rows, length) in batches.items()
+        for who, multiple in needs.items()
+        if rows * length % multiple
+    ]
+
+
+def _pipeline_problems(config: Config, layout: Layout) -> list[str]:
+    if layout.pipeline == 1:
+        return []
+    size, schedule = layout.microbatch, config.parallelism.pipeline_parallel_schedule
+    start = f"A local batch of {layout.local_batch} and parallelism.pipeline_parallel_microbatch_size = {size}"
+    count = layout.local_batch // size
+    if layout.local_batch % size:
+        return [f"{start} do not divide. Change one."]
+    if (count < layout.pipeline and schedule != "GPipe") or (stages_per_rank(config) > 1 and count % layout.pipeline):
+        needed = "at least" if stages_per_rank(config) == 1 else "a multiple of"
+        return [
+            f"{start} give {count} microbatches, and {schedule} needs {needed} {layout.pipeline}. "
+            f"Set training.local_batch_size = {size * (count + -count % layout.pipeline)}."
+        ]
+    return []
+
+
+def stage_layers(config: Config, shape: Shape) -> list[range]:
+    """The blocks of each pipeline stage, so that the busiest does least. The head counts by its FLOPs."""
+    stages = config.parallelism.pipeline_parallel_degree * stages_per_rank(config)
+    head = 6 * shape.vocab_size * shape.dim / shape.block_flops(config.training.seq_len)
+    counts = [1] * stages
+    for _ in range(shape.n_layers - stages):
+        # Ties go to later stages, which hold fewer microbatches at once.
+        counts[min(range(stages), key=lambda s: (counts[s] + head * (s == stages - 1), -s))] += 1
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+
+
+def stage_ranks(config: Config) -> list[int]:
+    """The pipeline rank that runs each stage."""
+    ranks = list(range(config.parallelism.pipeline_parallel_degree))
+    if stages_per_rank(config) == 1:
+        return ranks
+    return ranks + (ranks[::-1] if config.parallelism.pipeline_parallel_schedule == "ZBVZeroBubble" else ranks)

@@ -1,0 +1,96 @@
+"""This process's place among the ranks: its device, its meshes, and the few collectives that the loop makes."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from titanlite.config import Config
+from titanlite.errors import ConfigError
+from titanlite.parallel.layout import Layout
+from titanlite.shims.distributed import set_timeout
+
+
+def launched_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > count:
+        raise ConfigError(
+            f"{wanted} ranks were started on a host with {count} GPUs. Set NGPU={count}, "
+            'or CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def connect(config: Config, device: torch.device) -> None:
+    """Join the other ranks. One process needs no group, except for FSDP's offloading."""
+    if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
+        return
+    # Host tensors go over gloo even on GPUs, so that agreeing on a flag never waits for the device.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_size() == 1 else {}
+    dist.init_process_group(backend, timeout=timedelta(seconds=config.comm.init_timeout_seconds), **alone)
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class World:
+    def __init__(self, layout: Layout, device: torch.device, *, meshed: bool) -> None:
+        """Without `meshed` this is one process that never communicates."""
+        self.layout, self.device, self.size = layout, device, layout.world_size
+        self.rank = dist.get_rank() if meshed else 0
+        above, self.tensor_rank = divmod(self.rank, layout.tensor)
+        above, self.context_rank = divmod(above, layout.context)
+        self.pipeline_rank, self.data_rank = divmod(above, layout.data)
+        self.mesh: DeviceMesh | None = None
+        self._meshes: dict[str, DeviceMesh] = {}
+        if meshed:
+            # FSDP shards weights over the context-parallel ranks too: to it they are more data.
+            sizes = (layout.pipeline, layout.replicate, layout.shard * layout.context, layout.tensor)
+            self.mesh = self._add_mesh(sizes, ("pipeline", "replicate", "shard", "tensor"))
+            if layout.context > 1:
+                rest = self.size // (layout.context * layout.tensor)
+                self._add_mesh((rest, layout.context, layout.tensor), ("outer", "context", "inner"))
+
+    def _add_mesh(self, sizes: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+        mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+        self._meshes |= dict.fromkeys(names, mesh)
+        return mesh
+
+    def axis(self, *names: str) -> DeviceMesh:
+        return self._meshes[names[0]][names]
+
+    def weight_group(self) -> dist.ProcessGroup:
+        """The ranks that together hold one copy of this stage's weights. A collective, the first time."""
+        if "weights" not in self._meshes:
+            copies = self.layout.pipeline * self.layout.replicate
+            self._add_mesh((copies, self.size // copies), ("copies", "weights"))
+        return self.axis("weights").get_group()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def set_timeout(self, seconds: float) -> None:
+        if self.size > 1:
+            for group in [None, *(mesh.get_group(name) for name, mesh in self._meshes.items())]:
+                set_timeout(group, timedelta(seconds=seconds))

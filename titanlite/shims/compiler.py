@@ -1,0 +1,52 @@
+"""Compiler settings and passes."""
+
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+aten = torch.ops.aten
+
+# What selective checkpointing saves besides matmuls: attention, collectives, and float8's tiny maxima.
+COSTLY_OPS = {
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.higher_order.flex_attention,
+    torch.ops._c10d_functional.reduce_scatter_tensor.default,
+    torch.ops._c10d_functional.all_to_all_single.default,
+    aten.max.default,
+    aten.amax.default,
+}
+
+
+def forbid_eager_fallback() -> None:
+    """At its recompile limit dynamo would go on in eager, where float8 runs at half speed."""
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+
+
+class RecomputeWeightCasts(CustomGraphPass):
+    """Keep no copy of a weight from forward to backward.
+
+    Left alone, the partitioner saves each weight's cast or transpose, unsharded: 5 GiB a GPU for an 8B model.
+    """
+
+    def __call__(self, graph: Graph) -> None:
+        inputs = graph.find_nodes(op="placeholder")
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        from_weights: set[Node] = {inputs[index] for index in metadata.static_input_indices}
+        for node in graph.nodes:
+            if node.op == "call_function" and node.all_input_nodes and set(node.all_input_nodes) <= from_weights:
+                from_weights.add(node)
+                value = node.meta.get("val")
+                if isinstance(value, torch.Tensor) and value.ndim == 2 and min(value.shape) > 1:  # scales may stay
+                    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                    node.meta.setdefault("ac_graph_id", 0)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))

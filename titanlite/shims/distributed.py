@@ -1,0 +1,46 @@
+"""Process groups."""
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
+    """There is no public way to change a group's timeout."""
+    distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def resolve_group(group: Any) -> dist.ProcessGroup:
+    """Compiled graphs refer to a group by its name."""
+    return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def all_gather_bytes(out: Tensor, shard: Tensor, group: Any) -> Tensor:
+    """gloo knows no float8 type, and a gather needs none."""
+    flat = shard.contiguous().view(-1)
+    dist.all_gather_into_tensor(out.view(-1).view(torch.uint8), flat.view(torch.uint8), resolve_group(group))
+    return out
+
+
+@functools.cache
+def allow_float8_over_gloo() -> torch.library.Library:
+    """The cache keeps the registration alive."""
+
+    def all_gather(shard: Tensor, ranks: int, group: Any) -> Tensor:
+        return all_gather_bytes(shard.new_empty(ranks * len(shard), *shard.shape[1:]), shard, group)
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl("all_gather_into_tensor", all_gather, "CPU")
+    return library
+
+
+def all_to_all(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Along dim 0, in the only form that is both differentiable and compilable."""
+    return collectives.all_to_all_single_autograd(tensor.contiguous(), None, None, mesh)
