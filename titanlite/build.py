@@ -150,7 +150,12 @@ def _check_device(config: Config, device: torch.device, separator: int | None) -
         problems.append("model.document_masking needs to know which id ends a document. Set data.separator_id.")
     if config.model.document_masking and on_gpu and not config.compile.covers("model"):
         problems.append("On a GPU, model.document_masking uses a kernel that only compile builds. Set compile.enable.")
-    if config.parallelism.enable_async_tensor_parallel and config.float8.enable and on_gpu and not has_float8_matmul(device):
+    if (
+        config.parallelism.enable_async_tensor_parallel
+        and config.float8.enable
+        and on_gpu
+        and not has_float8_matmul(device)
+    ):
         problems.append("parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to emulate.")
     if problems:
         raise ConfigError(*problems)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -107,7 +108,7 @@ def validation_loss(engine: Engine, corpus: Corpus) -> float:
 
 
 @contextlib.contextmanager
-def _reporting_fusion(config: Config, engine: Engine):  # type: ignore[no-untyped-def]
+def _reporting_fusion(config: Config, engine: Engine) -> Iterator[None]:
     if not config.parallelism.enable_async_tensor_parallel:
         yield
         return
@@ -133,7 +134,9 @@ def _announce(config: Config, parameters: int, world: World) -> None:
     if config.job.print_config:
         logger.info("Config:\n%s", to_toml(config))
     dtype = str(compute_dtype(config, world.device)).removeprefix("torch.")
-    logger.info("Model: %s %s, %s parameters, %s compute", config.model.name, config.model.flavor, f"{parameters:,}", dtype)
+    logger.info(
+        "Model: %s %s, %s parameters, %s compute", config.model.name, config.model.flavor, f"{parameters:,}", dtype
+    )
     logger.info(
         "Layout: %s on %s. A step is %d sequences of %d tokens: %d data-parallel x %d local x %d accumulated.",
         layout, world.device.type, layout.global_batch, config.training.seq_len, layout.data, layout.local_batch,

@@ -21,8 +21,18 @@ def _rendezvous() -> list[str]:
     hosts, endpoint = _count("NNODES", 1), os.environ.get("RDZV_ENDPOINT")
     if endpoint is None and hosts > 1:
         raise ConfigError(f"NNODES={hosts} needs RDZV_ENDPOINT, the HOST:PORT of one of the hosts.")
-    where = ["--rdzv-endpoint", endpoint] if endpoint else ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    return ["--nnodes", str(hosts), "--rdzv-backend", "c10d", "--rdzv-id", os.environ.get("RDZV_ID", "titanlite"), *where]
+    where = (
+        ["--rdzv-endpoint", endpoint] if endpoint else ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    )
+    return [
+        "--nnodes",
+        str(hosts),
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-id",
+        os.environ.get("RDZV_ID", "titanlite"),
+        *where,
+    ]
 
 
 def launch(flags: list[str]) -> None:
@@ -39,7 +49,9 @@ def launch(flags: list[str]) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # a failing rank has said why
     try:
-        torchrun.run(torchrun.parse_args([*options, "--nproc-per-node", str(ranks), "-m", "titanlite", "train", *flags]))
+        torchrun.run(
+            torchrun.parse_args([*options, "--nproc-per-node", str(ranks), "-m", "titanlite", "train", *flags])
+        )
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:

@@ -111,7 +111,9 @@ def _flag_value(name: str, words: list[str], problems: list[str]) -> Any:
     if list[str] in admitted:
         return ",".join(words)
     if len(words) > 1 and field:
-        problems.append(f"--{name} takes one value, and got {len(words)}: {' '.join(words)}. Quote a value with spaces.")
+        problems.append(
+            f"--{name} takes one value, and got {len(words)}: {' '.join(words)}. Quote a value with spaces."
+        )
     return None if words[0] == "None" and type(None) in admitted else words[0]
 
 
@@ -159,8 +161,10 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
 
 def _nearest_key(key: str) -> str:
     elsewhere = [each for each in FIELDS if each.endswith("." + key.rpartition(".")[2])]
-    return did_you_mean(key, elsewhere) or (f" Did you mean {either(elsewhere)}?" if elsewhere else "") or (
-        did_you_mean(key, _KNOWN) or " `titanlite train --help` lists the keys."
+    return (
+        did_you_mean(key, elsewhere)
+        or (f" Did you mean {either(elsewhere)}?" if elsewhere else "")
+        or (did_you_mean(key, _KNOWN) or " `titanlite train --help` lists the keys.")
     )
 
 
@@ -193,7 +197,9 @@ def _drop_foreign_keys(table: Table, problems: list[str]) -> None:
             logger.info("%s is not needed: %s.", key, torchtitan.IGNORED[key])
         elif key in torchtitan.LACKING:
             value, (harmless, reason) = table.pop(key), torchtitan.LACKING[key]
-            if not any(_as(type(each), value.lower() if isinstance(value, str) else value) == each for each in harmless):
+            if not any(
+                _as(type(each), value.lower() if isinstance(value, str) else value) == each for each in harmless
+            ):
                 problems.append(f"{key} = {_show(value)} is not supported: {reason}. Remove the key.")
 
 

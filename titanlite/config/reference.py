@@ -38,7 +38,15 @@ def flags_help() -> str:
 def reference_tables() -> str:
     lines = []
     for name, section in SECTIONS.items():
-        lines += ["", f"### [{name}]", "", str(section.__doc__), "", "| key | takes | default | meaning |", "|---" * 4 + "|"]
+        lines += [
+            "",
+            f"### [{name}]",
+            "",
+            str(section.__doc__),
+            "",
+            "| key | takes | default | meaning |",
+            "|---" * 4 + "|",
+        ]
         for key, field in section.model_fields.items():
             lines.append("| `{}` | {} | `{}` | {} |".format(key, *_describe(field)))
     return "\n".join(lines) + "\n"

@@ -181,9 +181,9 @@ class Parallelism(Section):
     """Ranks that split each sequence."""
     pipeline_parallel_degree: PositiveInt = 1
     """Ranks that split the layers."""
-    pipeline_parallel_schedule: Literal["1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"] = (
-        "1F1B"
-    )
+    pipeline_parallel_schedule: Literal[
+        "1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
+    ] = "1F1B"
     """1F1B and GPipe give a rank one stage; the others give it two."""
     pipeline_parallel_microbatch_size: PositiveInt = 1
     """Sequences per pipeline microbatch."""

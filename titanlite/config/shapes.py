@@ -132,7 +132,9 @@ def model_shape(model: Model) -> Shape:
     dim, heads = keys["dim"], keys["n_heads"]
     problems = []
     if "head_dim" not in keys and dim % heads:
-        problems.append(f"model.n_heads = {heads} does not divide model.dim = {dim}. Change one, or set model.head_dim.")
+        problems.append(
+            f"model.n_heads = {heads} does not divide model.dim = {dim}. Change one, or set model.head_dim."
+        )
     elif keys.setdefault("head_dim", dim // heads) % 2:
         problems.append(f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even width.")
     kv_heads = keys["n_kv_heads"] = keys["n_kv_heads"] or heads

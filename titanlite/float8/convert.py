@@ -17,7 +17,9 @@ def has_float8_matmul(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def apply_float8(model: Decoder, settings: Float8, layers: Collection[str], device: torch.device, *, fsdp: bool) -> None:
+def apply_float8(
+    model: Decoder, settings: Float8, layers: Collection[str], device: torch.device, *, fsdp: bool
+) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     from titanlite.float8.head import Float8Kernels

@@ -30,7 +30,11 @@ def profiling(config: Config, device: torch.device, rank: int, start_step: int) 
         to_go = -(start_step + steps_done + 1) % settings.profile_freq
         if to_go < settings.profiler_active:
             return ProfilerAction.RECORD if to_go else ProfilerAction.RECORD_AND_SAVE
-        return ProfilerAction.WARMUP if to_go < settings.profiler_active + settings.profiler_warmup else ProfilerAction.NONE
+        return (
+            ProfilerAction.WARMUP
+            if to_go < settings.profiler_active + settings.profiler_warmup
+            else ProfilerAction.NONE
+        )
 
     def save(profiler: torch.profiler.profile) -> None:
         if now > start_step and now % settings.profile_freq == 0 and not finished:

@@ -64,7 +64,14 @@ class Reporter:
         speed = throughput(tokens / self.world.size / elapsed, self.flops_per_token, self.peak)
         memory = read_memory(self.world.device)
         gib, share = memory["memory/max_reserved(GiB)"], memory["memory/max_reserved(%)"]
-        record = {"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens_seen": tokens_seen, **speed, "memory_gib": gib}
+        record = {
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": lr,
+            "tokens_seen": tokens_seen,
+            **speed,
+            "memory_gib": gib,
+        }
         tags = {
             "loss_metrics/global_avg_loss": loss,
             "loss_metrics/global_max_loss": worst,

@@ -25,4 +25,6 @@ def initial_value(name: str, size: torch.Size, shape: Shape, seed: int, device: 
     generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
     # The inverse CDF gives a truncated normal in place, with no second tensor of this size.
     mass = math.erf(CUTOFF / math.sqrt(2))
-    return torch.empty(size, device=device).uniform_(-mass, mass, generator=generator).erfinv_().mul_(std * math.sqrt(2))
+    return (
+        torch.empty(size, device=device).uniform_(-mass, mass, generator=generator).erfinv_().mul_(std * math.sqrt(2))
+    )

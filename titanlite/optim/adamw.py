@@ -36,7 +36,9 @@ class AdamW:
                 if weight.ndim == ndim and local(weight).numel()
             ]
             if group and s.moment_dtype == "float32":
-                fused_adamw(group, step, divisor, skip, lr=lr, beta1=s.beta1, beta2=s.beta2, eps=s.eps, weight_decay=decay)
+                fused_adamw(
+                    group, step, divisor, skip, lr=lr, beta1=s.beta1, beta2=s.beta2, eps=s.eps, weight_decay=decay
+                )
             elif group:
                 constants = [step.new_full((), each) for each in (lr, s.beta1, s.beta2, s.eps, decay)]
                 scalars = torch.stack([*constants, step, divisor, skip])

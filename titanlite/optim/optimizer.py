@@ -15,7 +15,9 @@ from titanlite.shims.tensors import local, plain
 class Rule(Protocol):
     moments: tuple[str, ...]
 
-    def update(self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor) -> None: ...
+    def update(
+        self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor
+    ) -> None: ...
 
 
 class StepResult(NamedTuple):
@@ -32,7 +34,13 @@ class Optimizer:
         self.parameters = {name: each for _, group in groups for name, each in group.items()}
         dtype = getattr(torch, config.optimizer.moment_dtype)
         self._groups = [
-            (rule, {name: [p, *(torch.zeros_like(plain(p), dtype=dtype) for _ in rule.moments)] for name, p in group.items()})
+            (
+                rule,
+                {
+                    name: [p, *(torch.zeros_like(plain(p), dtype=dtype) for _ in rule.moments)]
+                    for name, p in group.items()
+                },
+            )
             for rule, group in groups
         ]
         self._counted = [each for each in self.parameters.values() if _is_first_copy(each)]

@@ -6,17 +6,19 @@ from typing import Any
 import torch
 
 from titanlite.config import Config
+from titanlite.errors import ConfigError, did_you_mean
 from titanlite.models import Decoder
 from titanlite.parallel.recompute import BlockForward
 from titanlite.shims import async_tp
 from titanlite.shims.compiler import RecomputeWeightCasts, forbid_eager_fallback
-from titanlite.errors import ConfigError, did_you_mean
 
 
 def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = False, **options: Any) -> Any:
     backend, known = config.compile.backend, torch.compiler.list_backends(exclude_tags=())
     if backend not in known:
-        raise ConfigError(f'compile.backend = "{backend}" is not a backend.{did_you_mean(backend, known)} Use inductor.')
+        raise ConfigError(
+            f'compile.backend = "{backend}" is not a backend.{did_you_mean(backend, known)} Use inductor.'
+        )
     forbid_eager_fallback()
     inductor_options = options if backend == "inductor" else None
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=inductor_options)

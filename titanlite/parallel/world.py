@@ -32,14 +32,17 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
+def backend_for(device: torch.device) -> str:
+    """Host tensors go over gloo even on GPUs, so that agreeing on a flag never waits for the device."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
 def connect(config: Config, device: torch.device) -> None:
     """Join the other ranks. One process needs no group, except for FSDP's offloading."""
     if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
         return
-    # Host tensors go over gloo even on GPUs, so that agreeing on a flag never waits for the device.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_size() == 1 else {}
-    dist.init_process_group(backend, timeout=timedelta(seconds=config.comm.init_timeout_seconds), **alone)
+    dist.init_process_group(backend_for(device), timeout=timedelta(seconds=config.comm.init_timeout_seconds), **alone)
 
 
 def disconnect() -> None:

@@ -75,7 +75,9 @@ def _gather_and_consume(
         consume([each[rank] for each in pieces], rank)
 
 
-def _produce_and_exchange(produce: Callable[[int, Tensor], None], out: Tensor, group: str, out_chunk_dim: int = 0) -> None:
+def _produce_and_exchange(
+    produce: Callable[[int, Tensor], None], out: Tensor, group: str, out_chunk_dim: int = 0
+) -> None:
     mine = torch.empty_like(out)
     for rank, piece in enumerate(mine.chunk(resolve_group(group).size(), out_chunk_dim)):
         produce(rank, piece)

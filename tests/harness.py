@@ -1,0 +1,48 @@
+"""What the tests share: a tiny job, and ways to launch it."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from titanlite.config import load_config
+
+ROOT = Path(__file__).parents[1]
+TINY = (
+    "--model.dim 64 --model.n_layers 2 --model.n_heads 8 --model.n_kv_heads 4 --model.head_dim 16 --model.ffn_dim 128 "
+    "--model.vocab_size 320 --training.seq_len 32 --training.local_batch_size 2 --training.steps 4 "
+    "--lr_scheduler.warmup_steps 2 --metrics.log_freq 1 --metrics.no-enable_tensorboard --validation.no-enable"
+)
+
+
+def words(*flags):
+    """Strings are split as a shell would; anything else, such as a path, is one word."""
+    return [word for each in flags for word in (shlex.split(each) if isinstance(each, str) else [str(each)])]
+
+
+def tiny(*flags):
+    return load_config(words(TINY, *flags))
+
+
+def token_file(folder, count=20_000, vocab=320):
+    path = Path(folder, "tokens.npy")
+    np.save(path, np.random.default_rng(0).integers(vocab, size=count).astype(np.uint16))
+    return path
+
+
+def titanlite(*flags, status=0, env=None, program=(sys.executable, "-m", "titanlite"), cwd=None):
+    """Run a command as a user would. It costs seconds, so most tests call the functions."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    done = subprocess.run([*program, *words(*flags)], env=environment, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def metrics(folder, key="loss"):
+    """{step: value} from metrics.jsonl."""
+    records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return {each["step"]: each[key] for each in records if key in each}
