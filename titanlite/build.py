@@ -1,7 +1,6 @@
 """The only place where the parts are wired together."""
 
 import os
-import pkgutil
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +13,7 @@ from titanlite.float8 import apply_float8, refresh_scales
 from titanlite.float8.convert import has_float8_matmul
 from titanlite.float8.selection import choose_layers, describe
 from titanlite.log import logger
-from titanlite.models import Decoder
+from titanlite.models import Decoder, create_model
 from titanlite.optim import Optimizer
 from titanlite.optim.adamw import AdamW, narrow_update
 from titanlite.optim.muon import Muon
@@ -88,9 +87,7 @@ def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
     for layers, rank in zip(stage_layers(config, shape), stage_ranks(config), strict=True):
         if rank != world.pipeline_rank:
             continue
-        with torch.device("meta"):
-            model = Decoder(shape, layers, dtype=dtype, document_masking=config.model.document_masking)
-            _convert(model, config)
+        model = create_model(config.model, shape, layers, dtype)
         if model.head is not None:
             model.head.chunk_tokens = config.training.loss_chunk_tokens
         if config.float8.enable:
@@ -109,17 +106,6 @@ def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
             apply_fsdp(model, config, world)
         parts.append(model)
     return parts
-
-
-def _convert(model: Decoder, config: Config) -> None:
-    for name in config.model.converters:
-        try:
-            converter = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ConfigError(
-                f'model.converters has "{name}", which cannot be imported: {error}. Is its folder on PYTHONPATH?'
-            ) from None
-        converter(model)
 
 
 def _choose_float8_layers(config: Config, shape: Shape, world: World) -> set[str]:

@@ -51,6 +51,8 @@ class Model(Section):
     tokenizer_path: str | None = None
     """bytes, a SentencePiece or tiktoken .model, a tokenizer.json, a folder or a Hub id. Unset: that of
     checkpoint.initial_load_path, or else bytes."""
+    block: str | None = None
+    """A block of your own, as module:Class, a subclass of titanlite.models.Block."""
     converters: Names = []
     """Changes made to the model before it is sharded: float8, or a function of your own as module:function."""
     print_after_conversion: bool = False

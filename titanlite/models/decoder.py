@@ -45,13 +45,14 @@ class Decoder(nn.Module):
         *,
         dtype: torch.dtype = torch.float32,
         document_masking: bool = False,
+        block: type[Block] = Block,
     ) -> None:
         super().__init__()
         self.shape, self.compute_dtype, self.document_masking = shape, dtype, document_masking
         layers = range(shape.n_layers) if layers is None else layers
         first, last = layers.start == 0, layers.stop == shape.n_layers
         self.embedding = nn.Embedding(shape.vocab_size, shape.dim) if first else None
-        self.layers = nn.ModuleDict({str(index): Block(shape) for index in layers})
+        self.layers = nn.ModuleDict({str(index): block(shape) for index in layers})
         self.norm = RMSNorm(shape.dim, shape.norm_eps) if last else None
         self.head = Head(shape.dim, shape.vocab_size) if last else None
         self.tie()
