@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,11 +22,12 @@ SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the lat
 
 
 class Tokenizer(ABC):
+    kind: Literal["bytes", "sentencepiece", "tiktoken", "json"]
     vocab_size: int
     eos_id: int
     bos_id: int | None = None
     files: tuple[Path, ...] = ()
-    """What it was read from: the vocabulary, then any settings files."""
+    """What it was read from: the vocabulary, then any settings files. A folder of copies loads the same tokenizer."""
     _content = ""
 
     @property
@@ -59,7 +60,7 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    vocab_size, eos_id = 257, 256
+    kind, vocab_size, eos_id = "bytes", 257, 256
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -69,6 +70,8 @@ class ByteTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
+    kind = "sentencepiece"
+
     def __init__(self, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
 
@@ -88,6 +91,7 @@ class SentencePieceTokenizer(Tokenizer):
 class TiktokenTokenizer(Tokenizer):
     """The file holds only the merges. The split pattern and the 256 special tokens are Llama 3's."""
 
+    kind = "tiktoken"
     PATTERN = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -122,6 +126,8 @@ class TiktokenTokenizer(Tokenizer):
 
 class JsonTokenizer(Tokenizer):
     """Hugging Face's tokenizer.json. The settings files beside it say which tokens are BOS and EOS."""
+
+    kind = "json"
 
     def __init__(self, path: Path) -> None:
         import tokenizers
@@ -192,4 +198,7 @@ def _find(name: str) -> Path:
     for each in MODEL_FILES:
         if (path / each).is_file():
             return path / each
+    others = [each for each in path.iterdir() if each.is_file() and each.name not in SETTINGS_FILES]
+    if len(others) == 1:  # a vocabulary under a name of the user's own
+        return others[0]
     raise ConfigError(f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.')
