@@ -10,7 +10,7 @@ from titanlite.errors import ConfigError, did_you_mean
 from titanlite.models import Decoder
 from titanlite.parallel.recompute import BlockForward
 from titanlite.shims import async_tp
-from titanlite.shims.compiler import RecomputeWeightCasts, forbid_eager_fallback
+from titanlite.shims.compiler import RecomputeWeightCasts, prepare_compiler
 
 
 def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = False, **options: Any) -> Any:
@@ -19,7 +19,7 @@ def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = Fa
         raise ConfigError(
             f'compile.backend = "{backend}" is not a backend.{did_you_mean(backend, known)} Use inductor.'
         )
-    forbid_eager_fallback()
+    prepare_compiler()
     inductor_options = options if backend == "inductor" else None
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=inductor_options)
 

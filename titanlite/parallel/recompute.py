@@ -39,9 +39,7 @@ def _recomputing(saved: tuple[int, ...] | None) -> BlockForward:
     options: dict[str, Any] = {} if saved is None else {"context_fn": partial(_contexts, saved)}
 
     def forward(block: Block, x: Tensor, context: Context) -> Tensor:
-        return checkpoint(
-            lambda x: plain(block, x, context), x, use_reentrant=False, preserve_rng_state=False, **options
-        )
+        return checkpoint(lambda x: plain(block, x, context), x, use_reentrant=False, **options)
 
     return forward
 

@@ -41,8 +41,8 @@ def _embed(embedding: nn.Embedding, mesh: DeviceMesh, ids: Tensor) -> Tensor:
     ids = ids - mesh.get_local_rank() * len(weight)
     here = (ids >= 0) & (ids < len(weight))
     rows = F.embedding(ids * here, weight) * here[:, None]
-    # This redistribution waits, so the first compiled block gets a plain tensor, as it must.
-    return DTensor.from_local(rows, mesh, [Partial()]).redistribute(placements=[Shard(0)]).to_local()
+    # This redistribution waits, so the first compiled block gets a plain tensor, as it must. FSDP wants no view.
+    return DTensor.from_local(rows, mesh, [Partial()]).redistribute(placements=[Shard(0)]).to_local().clone()
 
 
 def _loss(head: Head, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._functorch import partitioners
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
@@ -24,10 +25,28 @@ COSTLY_OPS = {
 }
 
 
-def forbid_eager_fallback() -> None:
-    """At its recompile limit dynamo would go on in eager, where float8 runs at half speed."""
+def prepare_compiler() -> None:
+    partitioners.has_recomputable_rng_ops = _recomputes_random_ops  # type: ignore[assignment]
+    # At its recompile limit dynamo would go on in eager, where float8 runs at half speed.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+
+
+def _recomputes_random_ops(module: GraphModule) -> bool:
+    """torch counts attention as random even without dropout, and saves the generator's state to recompute it.
+
+    On 2.13 that state lands behind a saved DeviceMesh, and full checkpointing under tensor parallelism crashes.
+    """
+
+    def is_random(node: Any) -> bool:
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            return False
+        names = [each.name for each in node.target._schema.arguments]
+        return "dropout_p" not in names or bool(
+            (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p")
+        )
+
+    return any(partitioners.must_recompute(node) and is_random(node) for node in module.graph.nodes)
 
 
 class RecomputeWeightCasts(CustomGraphPass):

@@ -18,5 +18,10 @@ def silence_libraries() -> None:
     for pattern in _WARNINGS:
         warnings.filterwarnings("ignore", message=pattern)
     # On import, torchao reports each CUDA library that it cannot load, and makes deprecated pytree calls.
-    for name in ("torchao", "torch.utils._pytree", "torch.distributed.tensor._redistribute"):
+    for name in (
+        "torchao",
+        "torch.utils._pytree",
+        "torch.distributed.tensor._redistribute",
+        "torch._higher_order_ops.wrap",
+    ):
         logging.getLogger(name).setLevel(logging.ERROR)
