@@ -1,6 +1,10 @@
 """The one table of devices, for MFU and for planning. Rates are the makers' dense figures."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from titanlite.errors import ConfigError, did_you_mean, either
 
 
 @dataclass(frozen=True)
@@ -9,23 +13,53 @@ class Device:
     bf16_tflops: float
     float8_tflops: float | None
     memory_gib: float
+    memory_gbs: float = 2000  # GB/s
+    link_gbs: float = 25  # one way, to the other GPUs of a host; this is PCIe 4
+    network_gbs: float = 12.5  # one way and per GPU, to other hosts; it depends on the cluster, so it is a guess
+    per_host: int = 8
 
 
 # The first match wins, so variants come before the plain name.
 DEVICES = {
-    "a100-40gb": Device(("a100", "40gb"), 312, None, 39.4),
-    "a100-80gb": Device(("a100",), 312, None, 79.2),
-    "h100-nvl": Device(("h100", "nvl"), 835, 1671, 93.0),
-    "h100-pcie": Device(("h100", "pcie"), 756, 1513, 79.1),
-    "h100-80gb": Device(("h100",), 989, 1979, 79.1),
-    "h200": Device(("h200",), 989, 1979, 139.8),
-    "b200": Device(("b200",), 2250, 4500, 178.3),
-    "l40s": Device(("l40s",), 362, 733, 44.4),
-    "rtx-4090": Device(("4090",), 165.2, 330.3, 23.5),
-    "mi300x": Device(("mi300x",), 1300, 2610, 192.0),
+    "a100-40gb": Device(("a100", "40gb"), 312, None, 39.4, 1555, 300, 25),
+    "a100-80gb": Device(("a100",), 312, None, 79.2, 2039, 300, 25),
+    "h100-nvl": Device(("h100", "nvl"), 835, 1671, 93.0, 3900, 50, 25),
+    "h100-pcie": Device(("h100", "pcie"), 756, 1513, 79.1, 2000, 50, 25),
+    "h100-80gb": Device(("h100",), 989, 1979, 79.1, 3350, 450, 50),
+    "h200": Device(("h200",), 989, 1979, 139.8, 4800, 450, 50),
+    "b200": Device(("b200",), 2250, 4500, 178.3, 8000, 900, 50),
+    "l40s": Device(("l40s",), 362, 733, 44.4, 864),
+    "rtx-4090": Device(("4090",), 165.2, 330.3, 23.5, 1008),
+    "mi300x": Device(("mi300x",), 1300, 2610, 192.0, 5300, 448, 50),
 }
+FIGURES = [each.name for each in fields(Device) if each.name != "words"]
 
 
 def find_device(reported_name: str) -> Device | None:
     words = reported_name.lower().replace("-", " ").split()
     return next((each for each in DEVICES.values() if set(each.words) <= set(words)), None)
+
+
+def parse_device(text: str) -> Device:
+    """A name, figures, or both: `h100-80gb,network_gbs=25` or `memory_gib=48,bf16_tflops=300`."""
+    items = [each.strip().lower() for each in text.split(",") if each.strip()]
+    name = items.pop(0) if items and "=" not in items[0] else None
+    figures: dict[str, Any] = {}
+    for item in items:
+        key, _, value = (each.strip() for each in item.partition("="))
+        if key not in FIGURES:
+            raise ConfigError(f'--device has "{item}".{did_you_mean(key, FIGURES)} The figures are {either(FIGURES)}.')
+        try:
+            figures[key] = (int if key == "per_host" else float)(value)
+        except ValueError:
+            figures[key] = math.nan
+        if not 0 < figures[key] < math.inf:
+            raise ConfigError(f'--device has "{item}". Give a positive number, as in {key}=8.')
+    if name and (known := find_device(name)):
+        return replace(known, **figures)
+    if name or not {"memory_gib", "bf16_tflops"} <= set(figures):
+        raise ConfigError(
+            f'--device "{text}" is not a known device.{did_you_mean(name or "", DEVICES)} Use {either(DEVICES)}, '
+            "or describe yours, as in memory_gib=48,bf16_tflops=300."
+        )
+    return Device((), **{"float8_tflops": None} | figures)

@@ -1,0 +1,78 @@
+"""A config, a shape and a layout, and the sizes on one rank that follow from them."""
+
+import math
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from titanlite.config import Config, Shape
+from titanlite.float8.selection import choose_layers, local_size
+from titanlite.parallel.layout import Layout, stage_layers, stage_ranks
+
+
+class Stage(NamedTuple):
+    """The whole model, without pipelining."""
+
+    blocks: list[str]  # what each recomputes: none, op, lean or full
+    embedding: bool
+    head: bool
+
+
+class Job:
+    def __init__(self, config: Config, shape: Shape, layout: Layout, *, on_gpu: bool = True) -> None:
+        self.config, self.shape, self.layout, self.on_gpu = config, shape, layout, on_gpu
+        training, tp = config.training, layout.tensor
+        precision = training.mixed_precision_param
+        self.width = 2 if precision == "bfloat16" or (precision == "auto" and on_gpu) else 4  # bytes of a number
+        self.compiled = config.compile.covers("model")
+        self.fsdp = layout.world_size > 1 or training.enable_cpu_offload
+        self.shards = layout.shard * layout.context
+        self.tokens = layout.microbatch * training.seq_len // layout.context  # rows of a matmul
+        self.microbatches = layout.local_batch // layout.microbatch  # in one pass of the pipeline
+        # Each of these counts what one tensor-parallel rank has, before FSDP shards it.
+        self.linears = {kind: local_size(shape, kind, tp) for kind in shape.linears}
+        self.block, self.table = shape.block_parameters / tp, shape.vocab_size * shape.dim / tp
+        self.queries = shape.n_heads * shape.head_dim // tp
+        self.keys = math.lcm(shape.n_kv_heads // tp, layout.context) * shape.head_dim  # copied until each rank has one
+
+        choice = config.parallelism.fsdp_reshard_after_forward
+        piped, accumulates = layout.pipeline > 1, layout.accumulation > 1
+        self.regathers = not training.gather_once_per_step and (
+            choice == "always" or (choice == "default" and not piped)
+        )
+        # torch's pipeline stages put off resharding and reducing until a pass ends.
+        self.keeps_weights = piped or (training.gather_once_per_step and accumulates)
+        self.keeps_gradients = piped or (training.reduce_once_per_step and accumulates and self.fsdp)
+
+    @cached_property
+    def float8(self) -> dict[str, float]:
+        """For each of a block's matrices, the share of the blocks in which it is converted."""
+        reasons = choose_layers(self.config, self.shape, self.layout) if self.config.float8.enable else {}
+        converted = Counter(name.split(".", 2)[2] for name, reason in reasons.items() if reason is None)
+        return {kind: converted[kind] / self.shape.n_layers for kind in self.linears}
+
+    @cached_property
+    def gathered_block(self) -> float:
+        """The bytes of a block's weights, as its matmuls get them."""
+        float8, cached = self.config.float8, not self.fsdp and self.config.training.gather_once_per_step
+        narrow = float8.enable_fsdp_float8_all_gather if self.fsdp else cached and float8.recipe_name == "tensorwise"
+        converted = sum(math.prod(size) * self.float8[kind] for kind, size in self.linears.items())
+        return self.block * self.width - narrow * converted * (self.width - 1)
+
+    @cached_property
+    def ranks(self) -> list[list[Stage]]:
+        """The stages of each pipeline rank."""
+        settings, count = self.config.activation_checkpoint, self.shape.n_layers
+        option = settings.selective_ac_option if settings.mode == "selective" else settings.mode
+        modes = [option] * count
+        if option.isdecimal():
+            modes = ["none" if (index + 1) % int(option) else "full" for index in range(count)]
+        ranks: list[list[Stage]] = [[] for _ in range(self.layout.pipeline)]
+        for layers, rank in zip(stage_layers(self.config, self.shape), stage_ranks(self.config), strict=True):
+            ranks[rank].append(Stage(modes[layers.start : layers.stop], layers.start == 0, layers.stop == count))
+        return ranks
+
+    def holdings(self, stages: list[Stage]) -> tuple[int, int]:
+        """How many blocks, and how many vocabulary tables."""
+        tables = sum(each.embedding + each.head for each in stages)
+        return sum(len(each.blocks) for each in stages), tables - self.shape.tie_embeddings
