@@ -1,0 +1,1 @@
+"""Checkpoints: the stored format, saving, resuming, and Hugging Face models."""
