@@ -16,7 +16,7 @@ def stages_per_rank(config: Config) -> int:
 
 
 def config_problems(config: Config) -> list[str]:
-    problems = [*_feature_problems(config), *_pipeline_problems(config)]
+    problems = [*_feature_problems(config), *_pipeline_problems(config), *config.checkpoint.problems()]
     if config.checkpoint.initial_load_path is None:  # otherwise the shape is not known yet
         try:
             problems += shape_problems(config, model_shape(config.model))
