@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "Sample text from a model.",
     "export": "Write a checkpoint as a Hugging Face model.",
 }
+MODEL_HELP = "a run's folder, a step's folder, a Hugging Face folder or a Hub id"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -44,6 +45,10 @@ def report(error: ConfigError | RunError) -> None:
         sys.stdout.flush()
         os._exit(error.exit_status)
     sys.exit(error.exit_status)
+
+
+def plain_parser(command: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"titanlite {command}", description=COMMANDS[command], allow_abbrev=False)
 
 
 def command_parser(command: str) -> argparse.ArgumentParser:

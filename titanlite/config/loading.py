@@ -22,16 +22,16 @@ _KNOWN = {*FIELDS, *torchtitan.RENAMED, *torchtitan.INVERTED, *torchtitan.IGNORE
 _KNOWN.add(torchtitan.MICROBATCH_COUNT)
 
 
-def load_config(argv: list[str]) -> Config:
+def load_config(argv: list[str], default_file: str | None = "debug_model") -> Config:
     """Raises one ConfigError that lists every problem."""
     problems: list[str] = []
     flags = _canonical(_parse_flags(argv, problems), problems)
-    path = _find_file(str(flags.get("job.config_file") or "debug_model"))
-    table = _canonical(_read_file(path), problems) | flags
+    path = _find_file(str(name)) if (name := flags.get("job.config_file") or default_file) else None
+    table = _canonical(_read_file(path) if path else [], problems) | flags
     _resolve_float8(table, flags)
     _drop_foreign_keys(table, problems)
     microbatches = table.pop(torchtitan.MICROBATCH_COUNT, None)
-    config, rejected = _validate(table | {"job.config_file": str(path)}, problems)
+    config, rejected = _validate(table | {"job.config_file": path and str(path)}, problems)
     if microbatches is not None and config.parallelism.pipeline_parallel_degree > 1:
         config = _size_microbatches(config, str(microbatches), problems)
     # A check that involves a rejected key saw the default in its place.

@@ -1,0 +1,31 @@
+"""`titanlite generate`: print a prompt and a model's continuation of it."""
+
+import math
+
+from titanlite.cli import MODEL_HELP, plain_parser
+from titanlite.errors import ConfigError
+
+
+def main(argv: list[str]) -> None:
+    parser = plain_parser("generate")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue (default: none)")
+    parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default 0.8)")
+    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="(default 128)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="another gives another sample (default 0)")
+    parser.add_argument("--tokenizer", metavar="PATH", help="for a model that has none")
+    options = parser.parse_args(argv)
+    for flag, limit in (("temperature", math.inf), ("max-new-tokens", math.inf), ("seed", 2**64)):
+        if not 0 <= (value := getattr(options, flag.replace("-", "_"))) < limit:
+            raise ConfigError(f"--{flag} {value} is out of range. Give a number from 0 up.")
+    try:
+        options.prompt.encode()
+    except UnicodeEncodeError:
+        raise ConfigError("--prompt is not UTF-8 text. Convert it, for example with iconv.") from None
+
+    from titanlite.checkpoint.pretrained import open_pretrained
+    from titanlite.generation import generate
+
+    model = open_pretrained(options.model)
+    tokenizer = model.tokenizer(options.tokenizer)
+    print(generate(model, tokenizer, options.prompt, options.temperature, options.max_new_tokens, options.seed))

@@ -1,0 +1,38 @@
+"""A trained model's loss on held-out data, in any layout, with no optimizer."""
+
+import torch
+
+from titanlite.build import build_parts
+from titanlite.checkpoint.pretrained import Pretrained, adopt
+from titanlite.config import Config
+from titanlite.data import load_tokenizer, open_validation
+from titanlite.data.sources import validation_source
+from titanlite.log import logger
+from titanlite.parallel.layout import resolve_layout
+from titanlite.parallel.pipeline import PipelineRunner
+from titanlite.parallel.runner import Runner
+from titanlite.parallel.weights import materialize
+from titanlite.parallel.world import World, connect, launched_size, local_device
+
+
+def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
+    """The mean loss and the number of tokens scored, on rank 0."""
+    config = config.replace({"validation.enable": True})
+    source = validation_source(config)
+    config, shape = adopt(config, model, reading=[source.path] if source else None)
+    device, layout = local_device(), resolve_layout(config, shape, launched_size())
+    data = open_validation(config, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)
+    what = source.path if source else "the held-out fraction of the training data"
+    logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)
+    connect(config, device)
+    world = World(layout, device, meshed=torch.distributed.is_initialized())
+    parts = build_parts(config, shape, world)
+    for part in parts:
+        materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else device)
+        model.load_weights(dict(part.named_parameters()))
+    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(parts, config, world, data.separator)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    for rows in data.validation_batches(dp_rank=world.data_rank, dp_size=layout.data):
+        totals += runner.evaluate(rows)
+    loss, tokens = world.sum(totals).tolist()
+    return (loss / tokens, int(tokens)) if world.rank == 0 else None
