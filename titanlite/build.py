@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from titanlite.config import Config, Shape
 from titanlite.errors import ConfigError
-from titanlite.float8 import apply_float8, refresh_scales
-from titanlite.float8.convert import has_float8_matmul
+from titanlite.float8.convert import apply_float8, has_float8_matmul, refresh_scales
 from titanlite.float8.selection import choose_layers, describe
 from titanlite.log import logger
 from titanlite.models import Decoder, create_model
@@ -81,7 +80,7 @@ def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
     forwards = block_forwards(config.activation_checkpoint, shape.n_layers, reduced_outputs=layout.tensor > 1)
     if config.compile.covers("model"):
         forwards = compile_blocks(config, forwards)
-    if config.parallelism.enable_async_tensor_parallel:
+    if overlapped := config.parallelism.enable_async_tensor_parallel:
         async_tp.enable(world.axis("tensor"))
     parts = []
     for layers, rank in zip(stage_layers(config, shape), stage_ranks(config), strict=True):
@@ -95,7 +94,7 @@ def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
         if config.model.print_after_conversion:
             logger.info("%s", model)
         if layout.tensor > 1:
-            apply_tensor_parallel(model, world.axis("tensor"))
+            apply_tensor_parallel(model, world.axis("tensor"), overlapped=overlapped)
         if layout.context > 1:
             apply_context_parallel(model, world.axis("context"), layout.tensor)
         for index, block in model.layers.items():

@@ -25,7 +25,7 @@ def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = Fa
 
 
 def compile_blocks(config: Config, forwards: list[BlockForward]) -> list[BlockForward]:
-    options: dict[str, Any] = {"joint_custom_post_pass": RecomputeWeightCasts()}
+    options: dict[str, Any] = {"custom_partitioner_fn": RecomputeWeightCasts()}
     if config.float8.enable and config.float8.recipe_name != "tensorwise":
         # A saved scale must fit the recomputed tensor, so both have to be rounded alike; otherwise NaNs follow.
         options["emulate_precision_casts"] = True

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
-from titanlite.float8 import communicates_in_float8, float8_styles
+from titanlite.float8.convert import communicates_in_float8, float8_styles, is_float8
 from titanlite.models import Decoder
 from titanlite.models.head import Head
 from titanlite.models.layers import RMSNorm
@@ -19,13 +19,17 @@ COLUMN_SHARDED = (".qkv", ".gate_up")
 ROW_SHARDED = (".out", ".down")
 
 
-def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
+def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, *, overlapped: bool) -> None:
     for name, module in model.named_modules():
         column, row = float8_styles(mesh) if communicates_in_float8(module) else (ColwiseParallel, RowwiseParallel)
         if name.endswith(COLUMN_SHARDED):
             parallelize_module(module, mesh, column(input_layouts=Shard(0)), src_data_rank=None)
         elif name.endswith(ROW_SHARDED):
             parallelize_module(module, mesh, row(output_layouts=Shard(0)), src_data_rank=None)
+            if overlapped and is_float8(module) and row is RowwiseParallel and model.compute_dtype == torch.float32:
+                # A rowwise matmul gives bfloat16. Async TP can only fuse it if the widening follows the reduction.
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16(), prepend=True)
+                module.register_forward_hook(lambda _, inputs, output: output.float())
         elif isinstance(module, RMSNorm):
             # A QK-norm sees a slice of the heads, not of the tokens. Either way the ranks' gradients add up.
             parallelize_module(module, mesh, SequenceParallel(sequence_dim=0, use_local_output=True))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from titanlite.float8 import cast_weight
+from titanlite.float8.convert import cast_weight
 from titanlite.models import Decoder
 from titanlite.models.head import Head
 from titanlite.models.initialize import initial_value

@@ -13,6 +13,7 @@ from titanlite.config import Config
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import Layout
 from titanlite.shims.distributed import set_timeout
+from titanlite.shims.launcher import fresh_store
 
 
 def launched_size() -> int:
@@ -41,8 +42,10 @@ def connect(config: Config, device: torch.device) -> None:
     """Join the other ranks. One process needs no group, except for FSDP's offloading."""
     if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
         return
-    alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_size() == 1 else {}
-    dist.init_process_group(backend_for(device), timeout=timedelta(seconds=config.comm.init_timeout_seconds), **alone)
+    timeout = timedelta(seconds=config.comm.init_timeout_seconds)
+    alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    meeting = alone if launched_size() == 1 else fresh_store(timeout)
+    dist.init_process_group(backend_for(device), timeout=timeout, **meeting)
 
 
 def disconnect() -> None:

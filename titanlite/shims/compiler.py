@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._functorch import partitioners
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.fx import Graph, GraphModule, Node
+from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
+from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
@@ -49,23 +49,23 @@ def _recomputes_random_ops(module: GraphModule) -> bool:
     return any(partitioners.must_recompute(node) and is_random(node) for node in module.graph.nodes)
 
 
-class RecomputeWeightCasts(CustomGraphPass):
+class RecomputeWeightCasts(CustomPartitionerFn):
     """Keep no copy of a weight from forward to backward.
 
     Left alone, the partitioner saves each weight's cast or transpose, unsharded: 5 GiB a GPU for an 8B model.
     """
 
-    def __call__(self, graph: Graph) -> None:
-        inputs = graph.find_nodes(op="placeholder")
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        from_weights: set[Node] = {inputs[index] for index in metadata.static_input_indices}
-        for node in graph.nodes:
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+        inputs = gm.graph.find_nodes(op="placeholder")
+        from_weights: set[Node] = {inputs[index] for index in options["static_lifetime_input_indices"]}
+        for node in gm.graph.nodes:
             if node.op == "call_function" and node.all_input_nodes and set(node.all_input_nodes) <= from_weights:
                 from_weights.add(node)
                 value = node.meta.get("val")
                 if isinstance(value, torch.Tensor) and value.ndim == 2 and min(value.shape) > 1:  # scales may stay
                     node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
                     node.meta.setdefault("ac_graph_id", 0)
+        return partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))

@@ -17,6 +17,13 @@ def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
     distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def forget_meshes() -> None:
+    """DTensor's caches take meshes over the same ranks for one, and would hand a new model an old model's groups."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()
+
+
 def resolve_group(group: Any) -> dist.ProcessGroup:
     """Compiled graphs refer to a group by its name."""
     return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group

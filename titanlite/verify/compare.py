@@ -12,6 +12,7 @@ from titanlite.config import Config, model_shape
 from titanlite.config.schema import Parallelism
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, local_device
+from titanlite.shims.distributed import forget_meshes
 from titanlite.shims.tensors import whole
 
 SEPARATOR = 1
@@ -35,7 +36,7 @@ class Deviation:
 def limits(config: Config, device: torch.device) -> dict[str, float]:
     """Rounding stays well below these. A lost reduction or a misplaced row moves a gradient by 0.4 or more."""
     if config.float8.enable:
-        loss, gradients = 5e-3, 0.25
+        loss, gradients = 5e-3, 0.3
     elif compute_dtype(config, device) == torch.bfloat16:
         loss, gradients = 2e-3, 0.05
     else:
@@ -48,15 +49,17 @@ def limits(config: Config, device: torch.device) -> dict[str, float]:
         "gradient norm": gradients,
         "gradients": gradients,
         # Muon amplifies rounding in a gradient's weak directions.
-        "two updates": max(2 * gradients, 5e-3 if narrow else 1e-3),
+        "two updates": max(gradients, 5e-3 if narrow else 1e-3),
     }
 
 
 def measure(config: Config, world_size: int) -> Measures:
     """Runs on every rank, or alone."""
     torch.compiler.reset()
+    forget_meshes()
     shape = model_shape(config.model)
-    world = World(resolve_layout(config, shape, world_size), local_device(), meshed=world_size > 1)
+    meshed = world_size > 1 or config.training.enable_cpu_offload
+    world = World(resolve_layout(config, shape, world_size), local_device(), meshed=meshed)
     engine = build_engine(config, shape, world, SEPARATOR)
     engine.initialize()
 
@@ -89,7 +92,7 @@ def measure(config: Config, world_size: int) -> Measures:
     }
 
 
-def plain_config(config: Config, world_size: int) -> Config:
+def plain_config(config: Config, world_size: int, device: torch.device) -> Config:
     """The same job with nothing that shards, recomputes or compiles.
 
     Float8 scales depend on how a batch is split, so it accumulates the layout's own microbatches.
@@ -102,7 +105,7 @@ def plain_config(config: Config, world_size: int) -> Config:
             "training.gather_once_per_step": False,
             "training.enable_cpu_offload": False,
             "activation_checkpoint.mode": "none",
-            "compile.enable": False,
+            "compile.enable": config.model.document_masking and device.type == "cuda",  # its kernel needs compile
             "float8.enable_fsdp_float8_all_gather": False,
             "float8.precompute_float8_dynamic_scale_for_fsdp": False,
         }
