@@ -82,9 +82,9 @@ class Validation(Section):
     freq: PositiveInt = 10
     """Steps between validations."""
     samples: PositiveInt | None = None
-    """The most sequences to score, in any layout. It overrides steps."""
+    """The most sequences to score. It overrides steps."""
     steps: Annotated[int, AfterValidator(_positive_or_all)] = -1
-    """Local batches that each data-parallel rank scores, so more ranks score more; -1 is all the data."""
+    """How much to score, in global batches of training; -1 is all the data."""
     local_batch_size: PositiveInt | None = None
     """Unset: training.local_batch_size."""
     seq_len: PositiveInt | None = None

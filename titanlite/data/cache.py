@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +29,7 @@ from titanlite.log import logger
 
 VERSION = 1  # raise it when the same files would give other tokens, or an entry changes its fields
 SHARD_BYTES = 256 << 20  # of input; an interrupted build keeps the shards that it finished
+QUIET_SECONDS = 1  # shorter work shows no progress
 
 
 @dataclasses.dataclass
@@ -45,7 +47,7 @@ class Cache:
         entry = self.folder / f"{key}.json"
 
         def stored() -> Any:
-            with contextlib.suppress(FileNotFoundError, ValueError):
+            with contextlib.suppress(FileNotFoundError, ValueError, ConfigError):  # what is damaged is made again
                 value = json.loads(entry.read_bytes())
                 return value if usable(value) else None
 
@@ -86,15 +88,12 @@ class Cache:
             counts = Counts()
             with _publishing(path) as file:
                 write_shard(file, make(counts), dtype)
-            shard = dataclasses.asdict(scan_shard(str(path)))
-            return {"shard": shard, "counts": dataclasses.asdict(counts), "bytes": path.stat().st_size}
+            return {"sha256": self.checked(str(path)).sha256, "counts": dataclasses.asdict(counts)}
 
-        entry = self.once(key, build, lambda entry: path.stat().st_size == entry["bytes"])
-        return Shard(**entry["shard"] | {"path": str(path)}), Counts(**entry["counts"])
+        entry = self.once(key, build, lambda entry: self.checked(str(path)).sha256 == entry["sha256"])
+        return self.checked(str(path)), Counts(**entry["counts"])
 
-    def tokenized(
-        self, name: str, files: Sequence[File], column: str, tokenizer: Tokenizer
-    ) -> tuple[list[Shard], Counts]:
+    def tokenized(self, name: str, files: list[File], column: str, tokenizer: Tokenizer) -> tuple[list[Shard], Counts]:
         with contextlib.closing(_Progress(name, sum(file.size for file in files))) as progress:
             built = [self._tokenize(group, column, tokenizer, progress) for group in _groups(files)]
         total = Counts(sum(counts.documents for _, counts in built), sum(counts.blank for _, counts in built))
@@ -104,28 +103,30 @@ class Cache:
         self, files: list[File], column: str, tokenizer: Tokenizer, progress: "_Progress"
     ) -> tuple[Shard, Counts]:
         # The key is the content, so a copy needs no new tokens. The stamps save reading that content at every start.
-        paths, done = [file.name for file in files], progress.done
+        paths, read = [file.name for file in files], 0
         stamps = _stamps(paths)
         content = self.once(digest("content", stamps), lambda: digest([_sha256(path) for path in paths]))
+        opened: IO[bytes]
 
         def documents(counts: Counts) -> Iterator[str]:
+            nonlocal opened, read
             for file in files:
-                progress.show(0)
-                for text in read_rows(file, column, on_progress=progress.show):
-                    if text is None:
-                        counts.blank += 1
-                    else:
-                        counts.documents += 1
+                opened = file.open()
+                for text in read_rows(dataclasses.replace(file, open=lambda: opened), column):  # noqa: B023
+                    counts.documents += text is not None
+                    counts.blank += text is None
+                    if text is not None:
                         yield text
-                progress.done += file.size
+                read += file.size
             if _stamps(paths) != stamps:
-                raise ConfigError(
-                    f"{progress.name} changed while it was being tokenized. Start again when it is whole."
-                )
+                raise ConfigError(f"{progress.name} changed while it was being read. Start again when it is whole.")
+
+        def make(counts: Counts) -> Iterator[np.ndarray]:
+            return pack_in_batches(tokenizer, documents(counts), lambda x: progress.show(x * (read + opened.tell())))
 
         key = digest("tokens", content, [file.kind for file in files], column, tokenizer.fingerprint)
-        result = self.shard(key, token_dtype(tokenizer), lambda counts: pack_in_batches(tokenizer, documents(counts)))
-        progress.done = done + sum(file.size for file in files)
+        result = self.shard(key, token_dtype(tokenizer), make)
+        progress.done += sum(file.size for file in files)
         return result
 
 
@@ -167,29 +168,28 @@ def _groups(files: Sequence[File]) -> Iterator[list[File]]:
 
 
 class _Progress:
-    """A bar on a terminal, and otherwise a log line twice a minute. Work that takes under a second shows neither."""
+    """A bar on a terminal, and otherwise two lines a minute. Not in the log, as any rank may be the one at work."""
 
     def __init__(self, name: str, total: int) -> None:
-        self.name, self.done, self._total = name, 0, max(total, 1)
-        self._due: float | None = None
+        self.name, self.done, self._total = name, 0, total
+        self._due = time.monotonic() + QUIET_SECONDS
         self._bar: Any = None
 
-    def show(self, within_file: int) -> None:
-        now, done = time.monotonic(), self.done + within_file
-        self._due = self._due or now + 1
-        if now < self._due:
+    def show(self, beyond_done: float) -> None:
+        if time.monotonic() < self._due:
             return
-        if not os.isatty(2):
-            logger.info("Tokenizing %s: %.0f%% of %.0f MB", self.name, 100 * done / self._total, self._total / 1e6)
-            self._due = now + 30
-            return
-        if self._bar is None:
+        label, done = f"Tokenizing {self.name}", self.done + beyond_done
+        if not sys.stderr.isatty():
+            print(f"{label}: {done / self._total:.0%} of {self._total / 1e6:,.0f} MB", file=sys.stderr)
+            self._due = time.monotonic() + 30
+        elif self._bar is None:
             from rich import console, markup, progress
 
             self._bar = progress.Progress(console=console.Console(stderr=True), transient=True)
-            self._bar.add_task(markup.escape(f"Tokenizing {self.name}"), total=self._total, completed=done)
+            self._bar.add_task(markup.escape(label), total=self._total, completed=done)
             self._bar.start()
-        self._bar.update(0, completed=done)
+        else:
+            self._bar.update(0, completed=done)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from titanlite.config import Config
 from titanlite.config.data import Source
 from titanlite.data import sources
-from titanlite.data.cache import Cache, Counts
+from titanlite.data.cache import Cache
 from titanlite.data.folder import MANIFEST, read_folder
 from titanlite.data.loader import Loader, Part
 from titanlite.data.stream import Stream
@@ -32,6 +32,8 @@ class Corpus:
     def train_loader(self, *, global_batch_size: int, dp_rank: int, dp_size: int) -> Loader:
         for line in self.table(self.config.training.steps * global_batch_size):
             logger.info("%s", line)
+        if self.held_out:
+            self.held_out.step_size = global_batch_size  # a resumed run may have it from its checkpoint
         return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size)
 
     def validation_batches(self, *, dp_rank: int, dp_size: int) -> Iterator[np.ndarray]:
@@ -58,7 +60,8 @@ class Corpus:
 def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpus:
     """Safe to call from many processes at once. It needs no process group, and should come before one exists."""
     validation = sources.validation_source(config) if config.validation.enable else None
-    parts = [_side(part, config, held_out=False) for part in _open_training(config, tokenizer, vocab_size)]
+    whole = _open_training(config, tokenizer, vocab_size)
+    parts = [_side(part, config, held_out=False) for part in whole]
     seq_len = config.training.seq_len
     for part in parts:
         size = len(part.content) if isinstance(part.content, Tokens) else part.content.count_tokens(seq_len + 1)
@@ -67,29 +70,35 @@ def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpu
                 f"{part.name} has {size:,} tokens to train on, and one sample of training.seq_len = "
                 f"{seq_len} takes {seq_len + 1}. Add data, or lower training.seq_len."
             )
-    held_out = open_validation(config, tokenizer, vocab_size=vocab_size) if config.validation.enable else None
+    if not config.validation.enable:
+        return Corpus(config, parts, None, _separator(parts, config))
     if validation and (shared := _shared_files(validation, config)):
         logger.warning("%s is in both the training and the validation data, so it is not held out.", min(shared))
-    return Corpus(config, parts, held_out, _separator(parts, config))
+    held = _open_held_out(config, tokenizer, vocab_size, whole)
+    separator = _separator([*parts, *held], config)
+    return Corpus(config, parts, HeldOut(held, config, separator), separator)
 
 
 def open_validation(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> HeldOut:
     """Opens no training data, unless validation.fraction is what is held out."""
-    if source := sources.validation_source(config):
-        parts = [open_part(source, config, tokenizer, vocab_size, "validation")]
-    else:
-        parts = [_side(part, config, held_out=True) for part in _open_training(config, tokenizer, vocab_size)]
+    parts = _open_held_out(config, tokenizer, vocab_size, [])
     return HeldOut(parts, config, _separator(parts, config))
 
 
+def _open_held_out(config: Config, tokenizer: Tokenizer, vocab_size: int, training: list[Part]) -> list[Part]:
+    if source := sources.validation_source(config):
+        return [_open(source, config, tokenizer, vocab_size, "validation")]
+    return [_side(part, config, held_out=True) for part in training or _open_training(config, tokenizer, vocab_size)]
+
+
 def _open_training(config: Config, tokenizer: Tokenizer, vocab_size: int) -> list[Part]:
-    return [open_part(source, config, tokenizer, vocab_size, "train") for source in sources.training_sources(config)]
+    return [_open(source, config, tokenizer, vocab_size, "train") for source in sources.training_sources(config)]
 
 
-def open_part(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int, default_split: str) -> Part:
+def _open(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int, default_split: str) -> Part:
     name, column, cache = source.path, str(source.text_column), Cache(config.data.cache_folder)
-    folder, remote = Path(name).expanduser(), sources.is_remote(source)
-    files = [] if remote or (folder / MANIFEST).is_file() else sources.local_files(source)
+    folder = Path(name).expanduser()
+    files = [] if (folder / MANIFEST).is_file() else sources.files_of(source, default_split, cache, config.data.retries)
     if files and files[0].kind == ".npy":
         shards = [cache.checked(file.name) for file in files]
         for shard in shards:
@@ -104,21 +113,14 @@ def open_part(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: 
             f'The tokenizer "{config.model.tokenizer}" has {tokenizer.vocab_size:,} ids, and the model\'s vocabulary '
             f"only {vocab_size:,}. Set model.vocab_size to at least {tokenizer.vocab_size}."
         )
-    content: Tokens | Stream
-    counts: Counts | None = None
-    if remote:
-        content = Stream(
-            name, sources.remote_files(source, default_split, cache, config.data.retries), column, tokenizer
+    if sources.is_remote(source):
+        return Part(
+            name, source.weight, Stream(name, files, column, tokenizer), tokenizer.fingerprint, tokenizer.eos_id
         )
-        empty = not content.count_tokens(1)  # which also finds a wrong column
-    else:
-        shards, counts = (
-            cache.tokenized(name, files, column, tokenizer) if files else read_folder(folder, tokenizer, cache)
-        )
-        content, empty = Tokens(shards), not counts.documents
-    if empty:
+    shards, counts = cache.tokenized(name, files, column, tokenizer) if files else read_folder(folder, tokenizer, cache)
+    if not counts.documents:
         raise ConfigError(f"{name} has no text: it is empty, or every row is blank. Check the path and text_column.")
-    return Part(name, source.weight, content, tokenizer.fingerprint, tokenizer.eos_id, counts)
+    return Part(name, source.weight, Tokens(shards), tokenizer.fingerprint, tokenizer.eos_id, counts)
 
 
 def _side(part: Part, config: Config, held_out: bool) -> Part:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -41,8 +42,6 @@ class Loader:
         self._parts, self._config, self._batch_size = parts, config, global_batch_size
         self._rows = range(dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size)
         self._steps: Iterator[Step] | Prefetcher[Step] | None = None
-        # Every lane fills as many rows as the others, so that all go through their files at one pace.
-        lanes = max(n for n in range(1, min(config.data.lanes, global_batch_size) + 1) if global_batch_size % n == 0)
         self._state: State = {
             "format": FORMAT,
             "samples": 0,
@@ -50,7 +49,7 @@ class Loader:
             "debug.seed": config.debug.seed,
             "data.shuffle": config.data.shuffle,
             "tokenizer": next((part.tokenizer for part in parts if part.tokenizer), None),
-            "sources": [_first_position(part, lanes if isinstance(part.content, Stream) else 0) for part in parts],
+            "sources": [_first_position(part, config.data.lanes, global_batch_size) for part in parts],
         }
 
     def __iter__(self) -> "Loader":
@@ -91,7 +90,7 @@ class Loader:
             if isinstance(part.content, Stream):
                 width = size // source["lanes"]
                 for lane in range(self._rows.start // width, -(-self._rows.stop // width)):
-                    own[lane] = Lane(part.content, source["lanes"], key, source["places"][str(lane)])
+                    own[lane] = Lane(part.content, lane, source["lanes"], key, source["places"][str(lane)])
                     low, high = min(low, lane * width), max(high, (lane + 1) * width)
         first, others = state["samples"], np.empty(seq_len + 1, np.int64)
         while True:
@@ -100,10 +99,8 @@ class Loader:
             turn = mix(0, first) if any(lanes) else 0
             for row in range(low, high):
                 index, number = mixture.locate(first + (row + turn) % size)
-                content, out = (
-                    self._parts[index].content,
-                    batch[row - self._rows.start] if row in self._rows else others,
-                )
+                content = self._parts[index].content
+                out = batch[row - self._rows.start] if row in self._rows else others
                 if isinstance(content, Stream):
                     # A lane that spans several ranks is read in full by each of them.
                     if reader := lanes[index].get(row * sources[index]["lanes"] // size):
@@ -115,6 +112,11 @@ class Loader:
             first += size
 
 
-def _first_position(part: Part, lanes: int) -> State:
+def _first_position(part: Part, most_lanes: int, global_batch_size: int) -> State:
+    lanes = 0
+    if isinstance(part.content, Stream):
+        # More lanes than documents would fill a batch with copies. Unequal numbers of rows would split the epochs.
+        most_lanes = sum(1 for _ in itertools.islice(part.content.documents(), min(most_lanes, global_batch_size)))
+        lanes = max(n for n in range(1, most_lanes + 1) if global_batch_size % n == 0)
     source = {"name": part.name, "fingerprint": part.content.fingerprint, "weight": part.weight}
-    return source | {"start": 0, "lanes": lanes, "places": {str(lane): [lane, 0, 0] for lane in range(lanes)}}
+    return source | {"start": 0, "lanes": lanes, "places": {str(lane): [0, 0, 0] for lane in range(lanes)}}

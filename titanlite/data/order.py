@@ -42,6 +42,17 @@ def visit(number: int, size: int, key: int | None) -> int:
     return index if key is None else permute(index, size, mix(key, epoch))
 
 
+def deal(entry: int, lane: int, lanes: int, files: int) -> tuple[int, int, int, int]:
+    """What a lane reads as its `entry`-th: the epoch, the file's place in it, and which of how many parts."""
+    whole, left_over = divmod(files, lanes)
+    epoch, turn = divmod(entry, whole + left_over)
+    seat = (lane + epoch) % lanes  # so that no lane is left with the short or empty files for ever
+    if turn < whole:
+        return epoch, turn * lanes + seat, 0, 1
+    extra = (turn + seat) % left_over
+    return epoch, whole * lanes + extra, (seat + extra) % lanes, lanes
+
+
 class Mixture:
     """Interleaves sources evenly. Each takes its exact share, rounded, of the places that earlier ones left over."""
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -25,19 +25,25 @@ def pack(tokenizer: Tokenizer, documents: Iterable[str]) -> np.ndarray:
     return _encode(tokenizer, [piece for text in documents for piece in _pieces(tokenizer, text)])
 
 
-def pack_in_batches(tokenizer: Tokenizer, documents: Iterable[str]) -> Iterator[np.ndarray]:
-    """The same tokens in bounded memory. Two batches are encoded at once, so the cores stay busy while Python reads."""
-    with ThreadPoolExecutor(2) as pool:
+def pack_in_batches(
+    tokenizer: Tokenizer, documents: Iterable[str], on_batch: Callable[[float], None] = lambda _: None
+) -> Iterator[np.ndarray]:
+    """The same tokens in bounded memory. `on_batch` hears what share of the text read so far has been passed on."""
+    with ThreadPoolExecutor(2) as pool:  # two batches at once keep the cores busy while Python reads
         pending: deque[Future[np.ndarray]] = deque()
-        batch, chars = [], 0
-        for piece in (piece for text in documents for piece in _pieces(tokenizer, text)):
-            batch.append(piece)
-            chars += len(piece[0]) + 64  # a short document costs more than its length
-            if chars >= BATCH_CHARS:
-                pending.append(pool.submit(_encode, tokenizer, batch))
-                batch, chars = [], 0
-                if len(pending) > 2:
-                    yield pending.popleft().result()
+        batch, cost, read, passed = [], 0, 0, 0
+        for text in documents:
+            read += len(text)
+            for piece in _pieces(tokenizer, text):
+                batch.append(piece)
+                passed += len(piece[0])
+                cost += len(piece[0]) + 64  # a short document costs more than its length
+                if cost >= BATCH_CHARS:
+                    pending.append(pool.submit(_encode, tokenizer, batch))
+                    batch, cost = [], 0
+                    on_batch(passed / read)
+                    if len(pending) > 2:
+                        yield pending.popleft().result()
         pending.append(pool.submit(_encode, tokenizer, batch))
         yield from (each.result() for each in pending)
 
@@ -62,7 +68,7 @@ def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[Piece]:
 
 def _harmless_cut(tokenizer: Tokenizer, text: str, after: int) -> tuple[int, int] | None:
     """Where one part may end and the next begin: a gap between words at which the tokenizer gives the same ids."""
-    for gap in itertools.islice(_GAP.finditer(text, after), 100):
+    for gap in itertools.islice(_GAP.finditer(text, after), 100 if tokenizer.divisible else 0):
         low, high = max(0, gap.start() - 256), gap.end() + 256
         # The gap goes to the right, or to the left, or nowhere for a tokenizer that puts a space before any text.
         for end, start in ((gap.start(), gap.start()), (gap.end(), gap.end()), gap.span()):

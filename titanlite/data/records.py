@@ -1,24 +1,27 @@
 """The text in one file, row by row, exactly as written.
 
-The loaders of `datasets` infer types, so that a document such as "007", "NA" or "2024-01-01" does not come back as it
-was. These readers infer nothing, and can name the line of a fault.
+The loaders of `datasets` cannot give that, even when told that the column holds strings: "2024-01-01" in JSON comes
+back with a time of day, and a CSV row with a stray comma loses its first words. These readers infer nothing.
 """
 
 import bz2
 import csv
 import gzip
 import io
-import itertools
 import json
 import lzma
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice, repeat
 from typing import IO, Any
 
 from titanlite.errors import ConfigError, RunError, did_you_mean
 
 MAX_DOCUMENT_CHARS = 2**30
+JSON_CHUNK_CHARS = 1 << 18
 TEXT_KINDS = (".txt", ".jsonl", ".json", ".csv", ".parquet", ".arrow")
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with cat keep their BOMs
 
 
 def _unzstd(raw: IO[bytes]) -> IO[bytes]:
@@ -27,7 +30,7 @@ def _unzstd(raw: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
 
 
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+DECOMPRESSORS: dict[str, Any] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -56,30 +59,26 @@ def _compression(name: str) -> str:
     return next(filter(name.lower().endswith, DECOMPRESSORS), "")
 
 
-def read_rows(
-    file: File, column: str, start: int = 0, on_progress: Callable[[int], None] | None = None
-) -> Iterator[str | None]:
-    """Each row's text from row `start` on, or None where it is blank. `on_progress` hears how many bytes are read."""
+def read_rows(file: File, column: str, start: int = 0, part: int = 0, parts: int = 1) -> Iterator[str | None]:
+    """The text of each row, or None where it is blank: of one of `parts` even shares, less its first `start` rows."""
     try:
         with file.open() as raw:
             stream = DECOMPRESSORS.get(_compression(file.name), lambda same: same)(raw)
+            if file.kind in (".parquet", ".arrow") and stream is not raw:
+                stream = io.BufferedReader(io.BytesIO(stream.read()))  # they are read from the end
             if file.kind == ".parquet":
-                rows = _parquet(stream, column, start)
-            elif file.kind == ".arrow":
-                rows = itertools.islice(_arrow(stream, column), start, None)
+                rows = _parquet(stream, column, start, part, parts)
             else:
-                text = io.TextIOWrapper(stream, encoding="utf-8-sig")
-                rows = itertools.islice({".txt": _txt, ".csv": _csv}.get(file.kind, _json)(text, column), start, None)
-            for count, (place, value) in enumerate(rows):
-                if on_progress and count % 256 == 255 and not raw.closed:
-                    on_progress(raw.tell())
-                yield _document(value, column, place)
+                read = {".arrow": _arrow, ".txt": _txt, ".csv": _csv}.get(file.kind, _json)
+                source = stream if read is _arrow else _utf8(stream)
+                rows = islice(enumerate(read(source, column), 1), start * parts + part, None, parts)
+            for number, value in rows:
+                yield _document(value, column, number)
     except RunError:
         raise
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise ConfigError(
-            f"{file.name} is not UTF-8 text: it has the byte 0x{error.object[error.start]:02x} where UTF-8 cannot. "
-            "Save it as UTF-8, for example with `iconv -f ITS_ENCODING -t UTF-8`."
+            f"{file.name} is not UTF-8 text ({error}). Convert it, for example with `iconv -f ITS_ENCODING -t UTF-8`."
         ) from None
     except ConfigError as error:
         raise ConfigError(f"{file.name}: {error}") from None
@@ -87,121 +86,138 @@ def read_rows(
         raise ConfigError(f"{file.name} cannot be read ({error}). Repair the file, or leave it out.") from None
 
 
-def _document(value: object, column: str, place: int) -> str | None:
+def _utf8(stream: Any) -> IO[str]:
+    if b"\0" in stream.peek(16)[:16]:  # which would pass for UTF-8
+        raise UnicodeError("it starts with NUL bytes, as UTF-16 and binary files do")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig")
+
+
+def _document(value: object, column: str, row: int) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):
         raise ConfigError(
-            f'row {place} has {value!r:.60} in "{column}", which is not text. Set text_column to a column of strings.'
+            f'row {row} has {value!r:.60} in "{column}", which is not text. Set text_column to a column of strings.'
         )
     if len(value) > MAX_DOCUMENT_CHARS:
-        raise ConfigError(f"document {place} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it.")
+        raise ConfigError(f"document {row} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it.")
     return value if value and not value.isspace() else None
 
 
-def _require(column: str, columns: Iterable[str]) -> None:
-    names = list(columns)
-    if column not in names:
+def _spellings(column: str, names: list[str]) -> list[str]:
+    exact = [name for name in names if name == column]
+    return exact or [name for name in names if name.strip().lower() == column.strip().lower()]
+
+
+def _choose(column: str, names: list[str]) -> str:
+    found = _spellings(column, names)
+    if len(found) != 1:
         raise ConfigError(
-            f'there is no column "{column}". The columns are {json.dumps(names[:50], ensure_ascii=False)}.'
-            f"{did_you_mean(column, names)} Set data.text_column, or this source's text_column, to one of them."
+            f'there is {"more than one" if found else "no"} column "{column}". The columns are '
+            f"{json.dumps(names[:50], ensure_ascii=False)}.{'' if found else did_you_mean(column, names)} "
+            "Set data.text_column, or this source's text_column, to a name that stands there once."
         )
+    return found[0]
 
 
-Rows = Iterator[tuple[int, object]]
+def _txt(text: Any, column: str) -> Iterable[object]:
+    return [text.read(MAX_DOCUMENT_CHARS + 1)]
 
 
-def _txt(text: IO[str], column: str) -> Rows:
-    content = text.read(MAX_DOCUMENT_CHARS + 1)
-    if "\0" in content[:100]:
-        raise ConfigError("it begins with NUL bytes, so it is UTF-16 or binary, not UTF-8 text. Save it as UTF-8.")
-    yield 1, content
-
-
-def _csv(text: IO[str], column: str) -> Rows:
+def _csv(text: Any, column: str) -> Iterable[object]:
     csv.field_size_limit(MAX_DOCUMENT_CHARS)
-    skipped, first = next(((n, line) for n, line in enumerate(text) if line.strip(",;\t \n")), (0, None))
+    above, first = next(((n, line) for n, line in enumerate(text, 1) if line.strip(",;\t \n")), (0, None))
     if first is None:
         return
-    headers = {mark: [name.strip() for name in next(csv.reader([first], delimiter=mark))] for mark in ",;\t"}
-    delimiter = max(headers, key=lambda mark: (column in headers[mark], len(headers[mark])))
+    headers = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
+    delimiter = max(headers, key=lambda mark: (len(_spellings(column, headers[mark])), len(headers[mark])))
     header = headers[delimiter]
-    _require(column, header)
-    if header.count(column) > 1:
-        raise ConfigError(f'more than one column is named "{column}". Rename the others.')
-    reader, index = csv.reader(text, delimiter=delimiter, strict=True), header.index(column)
+    reader, index = csv.reader(text, delimiter=delimiter, strict=True), header.index(_choose(column, header))
     try:
         for row in reader:
             if any(map(str.strip, row)) and (len(row) <= index or any(row[len(header) :])):
                 raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
-            yield skipped + 1 + reader.line_num, row[index] if index < len(row) else None
+            yield row[index] if index < len(row) else None
     except csv.Error as error:
         raise ConfigError(
-            f"line {skipped + 1 + reader.line_num} is not valid CSV ({error}). Put text that has a delimiter, a quote "
+            f"line {above + reader.line_num} is not valid CSV ({error}). Put text that has a delimiter, a quote "
             "or a line break in quotes, and double the quotes in it."
         ) from None
 
 
-def _json(text: IO[str], column: str) -> Rows:
+def _json(text: Any, column: str) -> Iterable[object]:
     """Writers often omit a null field, so a record without the column is blank, provided that some record has it."""
     seen: dict[str, None] = {}
-    for place, record in _json_records(text):
-        if isinstance(record, dict) and column not in seen:
-            seen |= dict.fromkeys(record)
-            if place > 10_000:
-                _require(column, seen)
-        value = record.get(column) if isinstance(record, dict) else record
+    for row, value in enumerate(_json_records(text), 1):
+        if isinstance(value, dict):
+            if column not in seen:
+                seen |= dict.fromkeys(value)
+            if column in value:
+                value = value[column]
+            elif _spellings(column, list(value)):
+                value = value[_choose(column, list(value))]
+            else:
+                value = None
         if isinstance(value, str) and not value.isascii():
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise ConfigError(f"row {place} has half of a \\u surrogate pair. Repair or remove it.") from None
-        yield place, value
+                raise ConfigError(f"row {row} has half of a \\u surrogate pair. Repair or remove it.") from None
+        if row == 10_000 and seen:
+            _choose(column, list(seen))
+        yield value
     if seen:
-        _require(column, seen)
+        _choose(column, list(seen))
 
 
-def _json_records(text: IO[str]) -> Rows:
-    """One record a line, or else one value over the whole file: either is found under either extension."""
-    started = False
-    for number, line in enumerate(text, 1):
+def _json_records(text: IO[str]) -> Iterator[object]:
+    """Values one after another or in one array, under either extension, with None for each empty line between them."""
+    buffer, decode = "\n" + text.read(JSON_CHUNK_CHARS), json.JSONDecoder().raw_decode
+    at, lines = array.end() if (array := re.match(r"\s*\[", buffer)) else 0, 0
+    while True:
+        start = _BETWEEN_RECORDS.match(buffer, at).end()  # type: ignore[union-attr]
+        blanks = repeat(None, 0 if array else buffer.count("\n", at, start) - 1)
         try:
-            if line.isspace():
-                yield number, None
-                continue
-            if not started and (line.lstrip().startswith("[") or line.strip() == "{"):
-                whole = json.loads(line + text.read())
-                yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
-                return
-            started = True
-            yield number, json.loads(line.rstrip("\n").lstrip("\ufeff"))  # files joined with cat keep their BOMs
+            record, at = decode(buffer, start)
         except json.JSONDecodeError as error:
-            raise ConfigError(
-                f"line {number + error.lineno - 1} is not valid JSON ({error.msg}, column {error.colno}). "
-                "Repair or remove it."
-            ) from None
+            where = f"the record at line {lines + buffer.count(chr(10), 0, start)}"
+            if len(buffer) - start > MAX_DOCUMENT_CHARS:
+                raise ConfigError(
+                    f"{where} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
+                ) from None
+            # No JSON token spans lines, so only a fault in the last line can be the end of the chunk.
+            if "\n" not in buffer[error.pos :].rstrip() and (more := text.read(JSON_CHUNK_CHARS + len(buffer) - at)):
+                buffer, at, lines = buffer[at:] + more, 0, lines + buffer.count("\n", 0, at)
+                continue
+            if buffer[start:].rstrip() != ("]" if array else ""):
+                raise ConfigError(f"{where} is not valid JSON ({error.msg}). Repair or remove it.") from None
+            yield from blanks
+            return
+        yield from blanks
+        yield record
 
 
-def _parquet(stream: IO[bytes], column: str, start: int) -> Rows:
+def _parquet(stream: IO[bytes], column: str, start: int, part: int, parts: int) -> Iterator[tuple[int, object]]:
+    """A share is a run of rows, so that only its own row groups are read."""
     from pyarrow.parquet import ParquetFile
 
     # Arrow's own threads must not touch a Python file: they can hang or abort the process at exit.
     table = ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-    _require(column, table.schema_arrow.names)
-    end = 0
+    column, size, end = _choose(column, table.schema_arrow.names), table.metadata.num_rows, 0
+    low, high = start + size * part // parts, size * (part + 1) // parts
     for group in range(table.num_row_groups):
         first, end = end, end + table.metadata.row_group(group).num_rows
-        if end > start:
+        if max(low, first) < min(high, end):
             batches = table.iter_batches(256, row_groups=[group], columns=[column], use_threads=False)
             values = (value for batch in batches for value in batch.column(0).to_pylist())
-            yield from itertools.islice(enumerate(values, first + 1), max(0, start - first), None)
+            yield from islice(enumerate(values, first + 1), max(0, low - first), high - first)
 
 
-def _arrow(stream: Any, column: str) -> Rows:
+def _arrow(stream: Any, column: str) -> Iterable[object]:
     from pyarrow import ipc
 
-    if stream.peek(6).startswith(b"ARROW1"):
-        stream.read(8)  # after this mark, the file format begins with the stream format
-    reader = ipc.open_stream(stream, options=ipc.IpcReadOptions(use_threads=False))
-    _require(column, reader.schema.names)
-    yield from enumerate((value for batch in reader for value in batch.column(column).to_pylist()), 1)
+    indexed = stream.peek(6).startswith(b"ARROW1")  # Feather; `datasets` writes the other, streaming format
+    reader = (ipc.open_file if indexed else ipc.open_stream)(stream, options=ipc.IpcReadOptions(use_threads=False))
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
+    column = _choose(column, reader.schema.names)
+    return (value for batch in batches for value in batch.column(column).to_pylist())

@@ -20,7 +20,8 @@ from titanlite.log import logger
 SAMPLES = ("sample", "sample_validation")
 _C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
 _NAMES = (*SAMPLES, *_C4_SPLITS, "c4_test")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # from `datasets`
+# What `datasets` keeps beside its data. The caches of its map() hold the same rows again.
+_NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow")
 _FORMATS = f"Text is read from {either(TEXT_KINDS)}, plain or as {either(DECOMPRESSORS)}, and token ids from .npy."
 
 
@@ -91,7 +92,9 @@ def is_remote(source: Source) -> bool:
     return "/" in source.path and hub.could_be_id(source.path) and kind_of(source.path) is None
 
 
-def remote_files(source: Source, default_split: str, cache: Cache, retries: int) -> list[File]:
+def files_of(source: Source, default_split: str, cache: Cache, retries: int) -> list[File]:
+    if not is_remote(source):
+        return _local_files(source)
     repo, split = source.path, source.split or default_split
     commit = hub.dataset_commit(repo, source.revision)
     key = digest("listing", repo, commit, source.subset, split)
@@ -104,7 +107,7 @@ def remote_files(source: Source, default_split: str, cache: Cache, retries: int)
     return files
 
 
-def local_files(source: Source) -> list[File]:
+def _local_files(source: Source) -> list[File]:
     if source.subset or source.split or source.revision:
         raise ConfigError(
             f'"{source.path}" is local, and subset, split and revision are for Hub datasets. Remove them, and choose '
@@ -119,7 +122,7 @@ def local_files(source: Source) -> list[File]:
             f'The dataset "{source.path}" matches no file.{did_you_mean(path, near)} Give a file, a folder, a glob, '
             "a Hub id such as allenai/c4, or sample."
         )
-    kinds = {name: kind for name in names if (kind := kind_of(name)) and os.path.basename(name) not in _METADATA}
+    kinds = {name: kind for name in names if (kind := kind_of(name)) and not _NOT_DATA.fullmatch(Path(name).name)}
     left_out = _some(name for name in names if name not in kinds)
     if not kinds:
         raise ConfigError(f'The dataset "{source.path}" has no file to read; it has {left_out or "none"}. {_FORMATS}')

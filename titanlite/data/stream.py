@@ -1,7 +1,7 @@
 """A Hub dataset, read as it is needed by a fixed number of lanes.
 
-The files of all epochs form one endless seeded list, and lane `l` of `n` reads entries l, l + n, l + 2n and so on.
-Where there are fewer files than lanes, an entry is every k-th row of a file.
+In each epoch the files are shuffled and dealt out to the lanes, as many to each. Every lane also reads an even share of
+each file that is left over, so that with files of one size all lanes end the epoch together.
 """
 
 import itertools
@@ -11,17 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from titanlite.data.order import digest, mix, permute, visit
+from titanlite.data.order import deal, digest, mix, permute, visit
 from titanlite.data.packing import pack
 from titanlite.data.prefetch import pause
 from titanlite.data.records import File, read_rows
 from titanlite.data.tokenizer import Tokenizer
-from titanlite.errors import ConfigError
 from titanlite.log import logger
 
 BLOCK_ROWS = 256  # shuffled and tokenized together; saved positions count in these
 
-Place = tuple[int, int, int]  # entry in the list of files, block in that entry, token in that block
+Place = tuple[int, int, int]  # files that the lane has finished, block in its next one, token in that block
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ class Stream:
 
 
 class Lane:
-    def __init__(self, stream: Stream, lanes: int, key: int | None, place: Place) -> None:
-        self._stream, self._lanes, self._key = stream, lanes, key
+    def __init__(self, stream: Stream, lane: int, lanes: int, key: int | None, place: Place) -> None:
+        self._stream, self._lane, self._lanes, self._key = stream, lane, lanes, key
         self._entry, self._block, self._at = place
         self._blocks = self._read_blocks(self._entry, self._block)
         self._tokens: np.ndarray | None = None
@@ -78,28 +77,22 @@ class Lane:
                 return
             (self._entry, self._block, self._tokens), self._at = next(self._blocks), 0
 
-    def _read_blocks(self, entry: int, first_block: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    def _read_blocks(self, first_entry: int, first_block: int) -> Iterator[tuple[int, int, np.ndarray]]:
         stream, key = self._stream, self._key
-        parts = -(-self._lanes // len(stream.files))
-        entries, barren = len(stream.files) * parts, 0
-        while barren < max(16, entries // self._lanes):
-            index, part = divmod(visit(entry, entries, key), parts)
-            if entry and entry % entries == 0 and not first_block:
-                logger.info("%s begins epoch %d.", stream.name, entry // entries + 1)
-            rows = read_rows(stream.files[index], stream.column, first_block * BLOCK_ROWS * parts)
-            mine, blank, barren = itertools.islice(rows, part, None, parts), 0, barren + 1
+        for entry in itertools.count(first_entry):
+            epoch, index, part, parts = deal(entry, self._lane, self._lanes, len(stream.files))
+            file, blank = stream.files[visit(epoch * len(stream.files) + index, len(stream.files), key)], 0
+            rows = read_rows(file, stream.column, first_block * BLOCK_ROWS, part, parts)
             for block in itertools.count(first_block):
                 pause()
-                if not (texts := list(itertools.islice(mine, BLOCK_ROWS))):
+                if not (texts := list(itertools.islice(rows, BLOCK_ROWS))):
                     break
                 blank += texts.count(None)
                 if key is not None:
-                    block_key = mix(mix(key, entry), block)
+                    block_key = mix(mix(key, entry * self._lanes + self._lane), block)
                     texts = [texts[permute(i, len(texts), block_key)] for i in range(len(texts))]
                 if kept := [text for text in texts if text and stream.keeps(text)]:
-                    barren = 0
                     yield entry, block, pack(stream.tokenizer, kept)
-            if blank and entry < entries:
-                logger.info("Skipped %d blank rows of %s.", blank, stream.files[index].name)
-            entry, first_block = entry + self._lanes, 0
-        raise ConfigError(f"{stream.name} has too few documents for {self._lanes} lanes. Lower data.lanes.")
+            if blank and not epoch:
+                logger.info("Lane %d skipped %d blank rows of %s.", self._lane, blank, file.name)
+            first_block = 0

@@ -1,6 +1,7 @@
 """Four kinds of tokenizer behind one interface. Each gives the ids that its own library gives."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import os
@@ -28,6 +29,8 @@ class Tokenizer(ABC):
     bos_id: int | None = None
     files: tuple[Path, ...] = ()
     """What it was read from: the vocabulary, then any settings files. A folder of copies loads the same tokenizer."""
+    divisible = True
+    """Whether the ids in one place are independent of text that is far away."""
     _content = ""
 
     @property
@@ -80,6 +83,10 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos_id = self.backend.bos_id() if self.backend.bos_id() >= 0 else None
         if self.eos_id < 0:
             raise ConfigError(f"{path} has no end-of-sequence piece to end documents with. Train it with an eos_id.")
+        with contextlib.suppress(RuntimeError):
+            # Only a unigram model can do this. It breaks ties by the rounding of a score summed over the whole text.
+            self.backend.nbest_encode("a", nbest_size=2)
+            self.divisible = False
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         return self.backend.encode(texts, num_threads=cores())
@@ -118,6 +125,12 @@ class TiktokenTokenizer(Tokenizer):
         self.vocab_size, self.bos_id, self.eos_id = count + len(self.SPECIAL), count, count + 1
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut.
+        step = 400_000
+        for i, text in enumerate(texts):
+            if cut := next((at for at in range(step, len(text), step) if text[at - step : at].isspace()), 0):
+                ids = [*self.encode_batch([*texts[:i], text[:cut]]), *self.encode_batch([text[cut:], *texts[i + 1 :]])]
+                return [*ids[:i], [*ids[i], *ids[i + 1]], *ids[i + 2 :]]
         return self.backend.encode_ordinary_batch(texts, num_threads=cores())
 
     def _decode(self, ids: list[int]) -> str:

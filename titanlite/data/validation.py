@@ -22,7 +22,9 @@ class HeldOut:
         self.separator = separator
         self.seq_len = config.validation.seq_len or config.training.seq_len
         self.local_batch_size = config.validation.local_batch_size or config.training.local_batch_size
-        self._parts, self._settings, self._cache = parts, config.validation, Cache(config.data.cache_folder)
+        self.step_size = max(config.training.global_batch_size, 0)
+        """The sequences in one of validation.steps: a training step's, so that the layout does not change the set."""
+        self._parts, self._config, self._cache = parts, config, Cache(config.data.cache_folder)
         self._tokens(self._limit(dp_size=1))  # the long download, and any fault, come before training
 
     def validation_batches(self, *, dp_rank: int, dp_size: int) -> Iterator[np.ndarray]:
@@ -40,16 +42,13 @@ class HeldOut:
             yield batch
 
     def _limit(self, dp_size: int) -> int | None:
-        steps = self._settings.steps
-        return self._settings.samples or (None if steps == -1 else steps * self.local_batch_size * dp_size)
+        settings, size = self._config.validation, self.step_size or self._config.training.local_batch_size * dp_size
+        return settings.samples or (None if settings.steps == -1 else settings.steps * size)
 
     def _tokens(self, limit: int | None) -> list[Tokens]:
-        sources = []
+        sources, wanted = [], limit and limit * self.seq_len + 1
         for part in self._parts:
-            content = part.content
-            tokens = (
-                self._fetch(content, limit and limit * self.seq_len + 1) if isinstance(content, Stream) else content
-            )
+            tokens = self._fetch(part.content, wanted) if isinstance(part.content, Stream) else part.content
             if len(tokens) < 2:
                 raise ConfigError(
                     f"The validation data from {part.name} has {len(tokens)} tokens, too few to score. Give it more "

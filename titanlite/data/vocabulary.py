@@ -1,4 +1,4 @@
-"""Trains a SentencePiece vocabulary that loses nothing: any text decodes to itself."""
+"""Trains a SentencePiece model with no unknown token: it keeps case and whitespace, and falls back on bytes."""
 
 import io
 import re
@@ -46,10 +46,7 @@ def _lines(config: Config) -> Iterator[str]:
     """Text from each source up to its share of the limit, from files in a seeded order."""
     mixture, cache = sources.training_sources(config), Cache(config.data.cache_folder)
     for source in mixture:
-        remote = sources.is_remote(source)
-        files = (
-            sources.remote_files(source, "train", cache, config.data.retries) if remote else sources.local_files(source)
-        )
+        files = sources.files_of(source, "train", cache, config.data.retries)
         if files[0].kind == ".npy":
             raise ConfigError(f"{source.path} holds token ids, and a vocabulary is learnt from text. Name the text.")
         left = int(MAX_CHARS * source.weight / sum(each.weight for each in mixture))
