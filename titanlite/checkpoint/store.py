@@ -97,6 +97,10 @@ def open_checkpoint(path: Path) -> Saved:
         raise Damaged(path, f"{MANIFEST} is garbled") from None
 
 
+def checkpoint_folder(config: Config) -> Path:
+    return Path(config.job.dump_folder, config.checkpoint.folder)
+
+
 def numbered(folder: Path, kind: str = "step") -> list[tuple[int, Path]]:
     """The folder's `step-N` entries, newest first."""
     matches = ((re.fullmatch(rf"(?:{kind})-(\d+)", path.name), path) for path in folder.glob("*-*"))

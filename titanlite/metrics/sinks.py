@@ -1,4 +1,4 @@
-"""Where metrics go. A sink is opened at the step that the run starts from, and forgets anything later."""
+"""Where metrics go. A sink is opened at the step that the run starts from, and drops anything later."""
 
 import json
 import math
@@ -34,6 +34,10 @@ class JsonLines:
             if not _is_up_to(line, start_step):
                 break
             kept += len(line)
+        self.file.seek(kept)
+        if later := self.file.read():  # how a run diverged, say, before it went back to a checkpoint
+            with path.with_stem(f"{path.stem}-superseded").open("ab") as superseded:
+                superseded.write(later.rstrip(b"\n") + b"\n")
         self.file.truncate(kept)
 
     def write(self, step: int, record: Record, tags: Record) -> None:
@@ -50,7 +54,7 @@ class JsonLines:
 def _is_up_to(line: bytes, step: int) -> bool:
     try:
         return not line.strip() or (line.endswith(b"\n") and json.loads(line)["step"] <= step)
-    except ValueError:  # cut short by a crash
+    except (ValueError, KeyError, TypeError):  # cut short by a crash
         return False
 
 

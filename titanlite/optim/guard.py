@@ -12,6 +12,7 @@ class Guard:
     def __init__(self, settings: Training, device: torch.device) -> None:
         self.settings = settings
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=device)  # over the whole run
+        self._diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._unread: list[tuple[int, Tensor]] = []
 
     def must_skip(self, step: int, loss: Tensor, grad_norm: Tensor) -> Tensor:
@@ -20,8 +21,9 @@ class Guard:
         if self.settings.skip_grad_norm is not None:
             bad |= grad_norm > self.settings.skip_grad_norm
         self.bad_steps += bad
+        self._diverged |= bad & (self.bad_steps > self.settings.max_skipped_steps)
         self._unread.append((step, torch.stack([bad, self.bad_steps, loss, grad_norm])))
-        return bad | (self.bad_steps > self.settings.max_skipped_steps)
+        return bad | self._diverged
 
     def check(self) -> None:
         """Report the steps skipped since the last call, or stop the run. It waits for the device."""
@@ -29,7 +31,7 @@ class Guard:
         for step, record in unread:
             bad, count, loss, grad_norm = record.tolist()
             found = f"step {step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}"
-            if count > allowed:
+            if bad and count > allowed:
                 raise RunError(
                     f"The run has diverged: {found}. That update and later ones were not applied or saved. Lower "
                     f"optimizer.lr, or raise training.max_skipped_steps from {allowed} to skip such steps."
