@@ -18,8 +18,8 @@ from titanlite.errors import ConfigError, did_you_mean, either
 from titanlite.log import logger
 
 Table = dict[str, Any]
-_KNOWN = {*FIELDS, *torchtitan.RENAMED, *torchtitan.INVERTED, *torchtitan.IGNORED, *torchtitan.LACKING}
-_KNOWN.add(torchtitan.MICROBATCH_COUNT)
+_KNOWN = {*FIELDS, *torchtitan.KEYS}
+_MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
 
 
 def load_config(argv: list[str], default_file: str | None = "debug_model") -> Config:
@@ -27,7 +27,11 @@ def load_config(argv: list[str], default_file: str | None = "debug_model") -> Co
     problems: list[str] = []
     flags = _canonical(_parse_flags(argv, problems), problems)
     path = _find_file(str(name)) if (name := flags.get("job.config_file") or default_file) else None
-    table = _canonical(_read_file(path) if path else [], problems) | flags
+    table = _canonical(_read_file(path) if path else [], problems)
+    if flags.keys() & (either_way := {_MICROBATCH_SIZE, torchtitan.MICROBATCH_COUNT}):
+        table = {key: value for key, value in table.items() if key not in either_way}
+    table |= flags
+    torchtitan.translate(table, problems)
     _resolve_float8(table, flags)
     _drop_foreign_keys(table, problems)
     microbatches = table.pop(torchtitan.MICROBATCH_COUNT, None)
@@ -129,14 +133,22 @@ def _as(kind: Any, value: Any) -> Any:
         return value
 
 
+def _meaning(key: str, value: Any) -> Any:
+    """What the schema makes of a value, so that "true" equals true, and "GPipe" equals "gpipe"."""
+    if key in FIELDS:
+        section, name = key.split(".")
+        with contextlib.suppress(ValidationError):
+            return getattr(SECTIONS[section].model_validate({name: value}), name)
+    return value
+
+
 def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
     """Today's keys for one source. Two spellings within a source must agree."""
     table: Table = {}
     origin: dict[str, str] = {}
 
     def put(key: str, value: Any, written: str) -> None:
-        kind = FIELDS[key].annotation if key in FIELDS else Any
-        if key in table and _as(kind, table[key]) != _as(kind, value):
+        if key in table and _meaning(key, table[key]) != _meaning(key, value):
             problems.append(f"{origin[key]} and {written} both set {key}, and disagree. Remove one.")
         table[key], origin[key] = value, written
 
@@ -148,9 +160,12 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
         if key in torchtitan.INVERTED:
             switch = _as(bool, value)
             key, value = torchtitan.INVERTED[key], not switch if isinstance(switch, bool) else value
-        key = torchtitan.RENAMED.get(key, key)
+        old, key = key, torchtitan.RENAMED.get(key, key)
         if isinstance(value, str):
-            value = torchtitan.RENAMED_VALUES.get(key, {}).get(value.lower(), value)
+            renamed = torchtitan.RENAMED_VALUES.get(old) or torchtitan.RENAMED_VALUES.get(key, {})
+            value = renamed.get(value.lower(), value)
+        if key == torchtitan.LOAD_IN_HF:
+            value = _as(bool, value)
         if key == "model.converters" and isinstance(names := _as(Names, value), list):
             value = [torchtitan.RENAMED_CONVERTERS.get(str(each), each) for each in names]
         put(key, value, written)
@@ -160,7 +175,8 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
 
 
 def _nearest_key(key: str) -> str:
-    elsewhere = [each for each in FIELDS if each.endswith("." + key.rpartition(".")[2])]
+    # The same key in another section, or the whole of one that was cut short, as torchtitan once allowed.
+    elsewhere = [each for each in FIELDS if each.endswith("." + key.rpartition(".")[2]) or each.startswith(key)]
     return (
         did_you_mean(key, elsewhere)
         or (f" Did you mean {either(elsewhere)}?" if elsewhere else "")
@@ -177,14 +193,14 @@ def _resolve_float8(table: Table, flags: Table) -> None:
     """Leave float8.enable as the one switch."""
 
     def asked(source: Table) -> bool:
-        return _converts_to_float8(source) or source.get("float8.recipe_name") is not None
+        return _converts_to_float8(source) or bool(source.get("float8.recipe_name"))
 
     if table.get("float8.enable") is None or (asked(flags) and "float8.enable" not in flags):
         table["float8.enable"] = asked(table)
         tuned = [key for key in table if key.startswith("float8.") and key in FIELDS and _as(bool, table[key]) is True]
         if tuned and not asked(table):
             logger.warning("Float8 is off, so %s does nothing. Turn it on with --float8.enable.", " or ".join(tuned))
-    if _as(bool, table["float8.enable"]) is True and table.get("float8.recipe_name") is None:
+    if _as(bool, table["float8.enable"]) is True and not table.get("float8.recipe_name"):
         table["float8.recipe_name"] = "tensorwise"
     if _converts_to_float8(table):
         table["model.converters"] = [each for each in table["model.converters"] if each != "float8"]
@@ -234,11 +250,14 @@ def _describe(key: str, value: Any, message: str) -> str:
 
 
 def _size_microbatches(config: Config, count: str, problems: list[str]) -> Config:
-    batch = config.training.local_batch_size
-    if count.isdecimal() and int(count) > 0 and batch % int(count) == 0:
-        return config.replace({"parallelism.pipeline_parallel_microbatch_size": batch // int(count)})
-    problems.append(f"{torchtitan.MICROBATCH_COUNT} = {count} must divide training.local_batch_size = {batch}.")
-    return config
+    batch, size = config.training.local_batch_size, config.parallelism.pipeline_parallel_microbatch_size
+    written = f"{torchtitan.MICROBATCH_COUNT} = {count}"
+    if not count.isdecimal() or int(count) == 0 or batch % int(count):
+        problems.append(f"{written} must divide training.local_batch_size = {batch}.")
+        return config
+    if "pipeline_parallel_microbatch_size" in config.parallelism.model_fields_set and size * int(count) != batch:
+        problems.append(f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. Remove one.")
+    return config.replace({_MICROBATCH_SIZE: batch // int(count)})
 
 
 def _show(value: Any) -> str:

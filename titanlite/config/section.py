@@ -33,6 +33,8 @@ class Section(BaseModel):
         admitted = alternatives(cls.model_fields[str(info.field_name)].annotation)
         if isinstance(value, bool) and bool not in admitted:
             raise ValueError("it is not a switch, and needs a value")  # pydantic would read true as 1
+        if value == "" and type(None) in admitted:  # TOML has no null
+            return None
         if isinstance(value, str):  # choices match in any letter case
             return next((each for each in admitted if isinstance(each, str) and each.lower() == value.lower()), value)
         return value

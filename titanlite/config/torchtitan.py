@@ -14,8 +14,13 @@ RENAMED = {
     "training.warmup_steps": "lr_scheduler.warmup_steps",
     "training.data_parallel_degree": "parallelism.data_parallel_shard_degree",
     "training.compile": "compile.enable",
-    "training.enable_float8_linear": "float8.enable",
-    "float8.enable_float8_linear": "float8.enable",
+    **dict.fromkeys(("training.fp8_linear", "training.enable_fp8_linear"), "float8.enable"),
+    **dict.fromkeys(("training.enable_float8_linear", "float8.enable_float8_linear"), "float8.enable"),
+    "model.attn_mask_type": "model.document_masking",
+    "validation.enabled": "validation.enable",
+    "training.debug_moe_force_load_balance": "debug.moe_force_load_balance",
+    "float8.moe_fqns_prototype": "quantize.grouped_mm.float8.fqns",
+    "mx.moe_fqns_prototype": "quantize.grouped_mm.mx.fqns",
     "lr_scheduler.lr_min": "lr_scheduler.min_lr_factor",
     "checkpoint.enable_checkpoint": "checkpoint.enable",
     "checkpoint.model_weights_only": "checkpoint.last_save_model_only",
@@ -30,7 +35,7 @@ RENAMED = {
         "training",
         "parallelism",
         "data_parallel_replicate_degree data_parallel_shard_degree tensor_parallel_degree disable_loss_parallel "
-        "fsdp_reshard_after_forward",
+        "fsdp_reshard_after_forward pipeline_parallel_degree",
     ),
     **_moved(
         "experimental",
@@ -55,10 +60,15 @@ INVERTED = {
     "metrics.enable_color_printing": "metrics.disable_color_printing",
 }
 
-RENAMED_VALUES = {
+# By the key as it is written, or else by today's.
+RENAMED_VALUES: dict[str, dict[str, Any]] = {
+    "training.fp8_linear": {"dynamic": True, "": False},
+    "model.attn_mask_type": {"causal": False, "block_causal": True},
     "model.name": {"llama": "llama3"},
     "float8.recipe_name": {"all_axiswise": "rowwise", "lw_axiswise_with_gw_hp": "rowwise_with_gw_hp"},
-    "parallelism.pipeline_parallel_schedule": {"interleaved_1f1b": "Interleaved1F1B"},
+    "parallelism.pipeline_parallel_schedule": dict.fromkeys(
+        ("interleaved_1f1b", "flexible_interleaved_1f1b", "flexibleinterleaved1f1b"), "Interleaved1F1B"
+    ),
 }
 RENAMED_CONVERTERS = {"quantize.linear.float8": "float8"}
 
@@ -72,8 +82,8 @@ _LOADER = "num_workers persistent_workers pin_memory prefetch_factor"
 # Keys whose value cannot change what is trained, with the reason.
 IGNORED: dict[str, str] = {
     "float8.force_recompute_fp8_weight_in_bwd": "float8 weights are always recomputed in backward",
-    "optimizer.implementation": "the optimizer is always fused",
-    "checkpoint.initial_load_in_hf": "the format of initial_load_path is detected",
+    **_each("optimizer.implementation optimizer.fused", "the optimizer is always fused"),
+    "model.use_flex_attn": "the mask decides which attention kernel runs",
     "debug.deterministic_warn_only": "a kernel without a deterministic form is an error",
     **_each("parallelism.disable_loss_parallel training.enable_loss_parallel", "the full logits never exist"),
     **_each(
@@ -102,7 +112,8 @@ IGNORED: dict[str, str] = {
     ),
     **_each("job.use_for_integration_test training.gc_debug", "it served torchtitan's own tests"),
     **_each(
-        "mx.use_fp8_dim1_cast_triton_kernel mx.recipe_name mx.filter_fqns quantize.linear.mx.recipe_name "
+        "mx.use_fp8_dim1_cast_triton_kernel mx.mxfp8_dim1_cast_kernel_choice mx.recipe_name mx.filter_fqns "
+        "quantize.linear.mx.recipe_name "
         "quantize.linear.mx.filter_fqns quantize.linear.mx.mxfp8_dim1_cast_kernel_choice "
         "quantize.grouped_mm.mx.recipe_name fault_tolerance.replica_id fault_tolerance.group_size "
         "fault_tolerance.min_replica_size fault_tolerance.semi_sync_method fault_tolerance.sync_steps "
@@ -119,10 +130,8 @@ IGNORED: dict[str, str] = {
 LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
     "model.norm_type": (("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"), "Llama and Qwen use RMSNorm"),
     "optimizer.early_step_in_backward": ((False,), "clipping needs the whole gradient before any update"),
-    "optimizer.fused": ((False, True), "it is a switch"),
     "training.dtype": (("float32",), "weights stay in float32; optimizer.moment_dtype saves memory instead"),
-    "training.data_parallel_type": (("fsdp",), "use parallelism.data_parallel_replicate_degree"),
-    "training.fp8_linear": ((False, ""), "use float8.enable"),
+    "training.data_parallel_type": (("fsdp",), "give parallelism.data_parallel_replicate_degree a number instead"),
     "checkpoint.interval_type": (("steps",), "the interval is in steps; see also training.time_limit_minutes"),
     "checkpoint.create_seed_checkpoint": ((False,), "every layout starts from the same weights without one"),
     "checkpoint.initial_load_in_hf_quantized": ((False,), "quantized weights cannot be loaded"),
@@ -150,3 +159,45 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
 
 # A count of pipeline microbatches, which becomes their size once the local batch is known.
 MICROBATCH_COUNT = "experimental.pipeline_parallel_microbatches"
+LOAD_IN_HF = "checkpoint.initial_load_in_hf"
+KEYS = {*RENAMED, *INVERTED, *IGNORED, *LACKING, MICROBATCH_COUNT, LOAD_IN_HF}
+
+_SCHEDULE, _SHARDS = "parallelism.pipeline_parallel_schedule", "parallelism.data_parallel_shard_degree"
+_LACKING_SCHEDULES = ("loopedbfs", "dualpipev", "pipelineschedulesingle", "pipelineschedulemulti")
+# Flavors that are one of ours with some keys set.
+_FLAVORS: dict[str, dict[str, Any]] = {
+    **_each("llama3/8b_flex llama3/8b_varlen", {"flavor": "8B", "document_masking": True}),
+    **_each(
+        "llama3/debugmodel_flex_attn llama3/debugmodel_varlen_attn", {"flavor": "debugmodel", "document_masking": True}
+    ),
+    "llama2/271m": {"flavor": "7B", "dim": 1024, "n_layers": 16, "n_heads": 8, "ffn_dim": 2816},
+    "llama2/1b": {"flavor": "7B", "dim": 2048, "n_layers": 18, "n_heads": 16, "ffn_dim": 5632},
+    "llama2/26b": {"flavor": "13B", "n_layers": 80},
+}
+
+
+def translate(table: dict[str, Any], problems: list[str]) -> None:
+    """The meanings that depend on several keys, once the flags have been laid over the file."""
+
+    def text(key: str, default: object = "") -> str:
+        return str(table.get(key, default)).lower()
+
+    if keys := _FLAVORS.get(f"{text('model.name', 'llama3')}/{text('model.flavor')}"):
+        del table["model.flavor"]
+        table |= {f"model.{key}": value for key, value in keys.items()} | table
+    # Until 0.2.0 the vocabulary was the tokenizer's, and the one that the debug files name is larger than the flavor's.
+    if text("model.tokenizer_path").endswith("test_tiktoken.model") and not table.get("checkpoint.initial_load_path"):
+        table.setdefault("model.vocab_size", 2256)
+    if text("training.dataset") == "c4_mini":
+        table.setdefault("training.dataset_path", "torchtitan/datasets/c4_mini")
+    if text("training.data_parallel_type") == "ddp" and text(_SHARDS).isdecimal():
+        del table["training.data_parallel_type"]
+        table |= {"parallelism.data_parallel_replicate_degree": table[_SHARDS], _SHARDS: 1}
+    if text(_SCHEDULE) in _LACKING_SCHEDULES and text("parallelism.pipeline_parallel_degree", 1) == "1":
+        del table[_SCHEDULE]
+    if not isinstance(in_hf := table.pop(LOAD_IN_HF, False), bool):
+        problems.append(f'{LOAD_IN_HF} = "{in_hf}" is not valid: it should be true or false.')
+    elif in_hf and not table.get("checkpoint.initial_load_path"):
+        table["checkpoint.initial_load_path"] = table.get("model.tokenizer_path")  # the weights lie with the assets
+        if not table["checkpoint.initial_load_path"]:
+            problems.append(f"{LOAD_IN_HF} = true names no model. Set checkpoint.initial_load_path.")

@@ -1,0 +1,32 @@
+"""Writes train_configs/schema.json and the key tables of docs/configuration.md, or checks that they are current."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from titanlite.config.reference import json_schema, reference_tables
+
+ROOT = Path(__file__).parents[1]
+MARK = "<!-- scripts/write_reference.py writes the rest of this page. -->\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="change nothing")
+    check = parser.parse_args().check
+    page = ROOT / "docs/configuration.md"
+    wanted = {
+        ROOT / "train_configs/schema.json": json.dumps(json_schema(), indent=2) + "\n",
+        page: page.read_text(encoding="utf-8").partition(MARK)[0] + MARK + reference_tables(),
+    }
+    stale = [path for path, text in wanted.items() if not path.exists() or path.read_text(encoding="utf-8") != text]
+    if check and stale:
+        names = " and ".join(str(path.relative_to(ROOT)) for path in stale)
+        sys.exit(f"The schema has changed since {names} was written. Run: python scripts/write_reference.py")
+    for path in stale:
+        path.write_text(wanted[path], encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
