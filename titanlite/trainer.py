@@ -48,16 +48,16 @@ class Trainer:
                     self.engine.optimizer.guard.check()
                     self.reporter.log_step(self.step, result, learning_rate(config, self.step), self.tokens_seen)
                 if stop:  # there may be no time for anything else
-                    self._save()
+                    self.save()
                 if config.validation.enable and self._is_due(config.validation.freq):
                     self._validate()
                 if self._is_due(config.checkpoint.interval) or self._is_trial_save():
-                    self._save()
+                    self.save()
                 if self.step % config.training.gc_freq == 0:
                     gc.collect()
                 profiled(self.step)
             if self.saver:
-                self._save()
+                self.save()
                 self.saver.wait()
         self._finish(stop)
 
@@ -71,6 +71,14 @@ class Trainer:
         self.engine.weights_changed()
         self.tokens_seen += self.world.layout.global_batch * self.config.training.seq_len
         return result
+
+    def save(self) -> None:
+        """At most once a step, and never after a bad one. A collective."""
+        if self.saver and self._saved != self.step:
+            self.engine.optimizer.guard.check()
+            with self.reporter.paused():
+                self.saver.save(self._tensors(), self._position())
+            self._saved = self.step
 
     def close(self) -> None:
         gc.enable()
@@ -147,13 +155,6 @@ class Trainer:
                     logger.info("Sample %d: %r", index, text)
                     self.reporter.write(self.step, {}, {f"samples/{index}": text})
         self.world.set_timeout(self.config.comm.train_timeout_seconds)
-
-    def _save(self) -> None:
-        if self.saver and self._saved != self.step:
-            self.engine.optimizer.guard.check()
-            with self.reporter.paused():
-                self.saver.save(self._tensors(), self._position())
-            self._saved = self.step
 
     def _tensors(self) -> dict[str, Tensor]:
         return named_tensors(self.engine.weights(), self.engine.optimizer.state())
