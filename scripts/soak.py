@@ -34,7 +34,7 @@ JOB = (
     "--metrics.no-enable_tensorboard --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 1"
 )
 STEPS_PER_KILL = 4
-TOLERANCE = 1e-4
+TOLERANCE = 1e-3  # layouts round differently, and training amplifies that
 
 
 def rank_main(config: Config, rank: int, size: int, store: Path) -> None:

@@ -19,9 +19,9 @@ export RDZV_ENDPOINT=${RDZV_ENDPOINT:-${hosts%%$'\n'*}:29500}
 ./run_train.sh --help >/dev/null # any set-up happens here, and not on every host at once
 
 warned=false status=0
+trap 'warned=true; kill -USR1 "${!:-}" 2>/dev/null || true' USR1 TERM
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" ./run_train.sh "$@" &
 step=$!
-trap 'warned=true; kill -USR1 "$step" 2>/dev/null || true' USR1 TERM
 # A trapped signal interrupts wait, so wait until the step has really ended.
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 wait "$step" || status=$?

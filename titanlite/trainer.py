@@ -19,6 +19,7 @@ from titanlite.config import Config, to_toml
 from titanlite.data import Corpus, load_tokenizer, open_data
 from titanlite.errors import ConfigError, RunError
 from titanlite.failures import explained
+from titanlite.float8.health import measuring_health
 from titanlite.generation import sample_texts
 from titanlite.log import logger
 from titanlite.metrics.profiling import profiling
@@ -120,8 +121,15 @@ class Trainer:
     def _observed_step(self) -> StepResult:
         """A step, with what is measured or settled at certain steps only."""
         config, first = self.config, self.step + 1 == self._first
-        with _reporting_fusion(config, self.engine) if first else contextlib.nullcontext():
+        health: dict[str, float] = {}
+        with contextlib.ExitStack() as observers:
+            if first:
+                observers.enter_context(_reporting_fusion(config, self.engine))
+            if config.float8.enable and (every := config.float8.health_freq) and (self.step + 1) % every == 0:
+                health = observers.enter_context(measuring_health(self.engine.parts, self.world))
             result = self.train_step()
+        if health:
+            self.reporter.write(self.step, {}, health)
         if first:
             # A collection at a random moment on one rank stalls all the others. Freezing makes ours short.
             gc.collect()

@@ -104,4 +104,7 @@ def read_tensors(folder: Path, metadata: Metadata, tensors: dict[str, Tensor]) -
     planner, reader = DefaultLoadPlanner(flatten_state_dict=False), _CheckingReader(folder)
     planner.set_up_planner(tensors, metadata)
     reader.set_up_storage_reader(metadata, False)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+    try:
+        reader.read_data(planner.create_local_plan(), planner).wait()
+    except pickle.UnpicklingError:
+        raise ValueError("a piece holds an object that titanlite never writes and will not run") from None
