@@ -11,16 +11,22 @@ silence_libraries()
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow suite too")
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        config.option.markexpr = "gpu"
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests are written for the CPU
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
-        if item.get_closest_marker("gpu"):
-            import torch
-
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+        if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs --gpu"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from titanlite.config import load_config
+from titanlite.config import load_config, model_shape
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -46,3 +46,29 @@ def metrics(folder, key="loss"):
     """{step: value} from metrics.jsonl."""
     records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return {each["step"]: each[key] for each in records if key in each}
+
+
+def build(config, world_size=1):
+    """An initialized engine, on this rank."""
+    from titanlite.build import build_engine
+    from titanlite.parallel.layout import resolve_layout
+    from titanlite.parallel.world import World, local_device
+
+    shape = model_shape(config.model)
+    world = World(resolve_layout(config, shape, world_size), local_device(), meshed=world_size > 1)
+    engine = build_engine(config, shape, world, separator=1)
+    engine.initialize()
+    return engine
+
+
+def random_rows(engine, seed=0):
+    """This rank's rows of one global batch."""
+    layout, length = engine.world.layout, engine.config.training.seq_len + 1
+    rows = np.random.default_rng(seed).integers(engine.shape.vocab_size, size=(layout.global_batch, length))
+    return np.split(rows, layout.data)[engine.world.data_rank]
+
+
+def step(engine, number, lr=1e-2):
+    result = engine.optimizer.step(number, lr, engine.runner.train(random_rows(engine, number)))
+    engine.weights_changed()
+    return result

@@ -49,6 +49,14 @@ def _recomputes_random_ops(module: GraphModule) -> bool:
     return any(partitioners.must_recompute(node) and is_random(node) for node in module.graph.nodes)
 
 
+def _argument(placeholder: Node) -> int | None:
+    """Which of the function's arguments this is. A tensor subclass becomes several placeholders."""
+    source = placeholder.meta["desc"]
+    while hasattr(source, "base"):
+        source = source.base
+    return getattr(source, "idx", None)
+
+
 class RecomputeWeightCasts(CustomPartitionerFn):
     """Keep no copy of a weight from forward to backward.
 
@@ -56,8 +64,8 @@ class RecomputeWeightCasts(CustomPartitionerFn):
     """
 
     def __call__(self, gm: GraphModule, joint_inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-        inputs = gm.graph.find_nodes(op="placeholder")
-        from_weights: set[Node] = {inputs[index] for index in options["static_lifetime_input_indices"]}
+        weights = options["static_lifetime_input_indices"]
+        from_weights = {node for node in gm.graph.find_nodes(op="placeholder") if _argument(node) in weights}
         for node in gm.graph.nodes:
             if node.op == "call_function" and node.all_input_nodes and set(node.all_input_nodes) <= from_weights:
                 from_weights.add(node)

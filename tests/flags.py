@@ -1,0 +1,49 @@
+"""Short names for flags, so that a case reads as "tp qwen3 rowwise full"."""
+
+from harness import tiny
+
+_SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
+_SCHEDULE = "--parallelism.pipeline_parallel_schedule"
+FLAGS = {
+    "fsdp": "",
+    "ddp": "--parallelism.data_parallel_replicate_degree 2",
+    "tp": "--parallelism.tensor_parallel_degree 2",
+    "tp4": "--parallelism.tensor_parallel_degree 4",
+    "async": "--parallelism.tensor_parallel_degree 2 --parallelism.enable_async_tensor_parallel --compile.enable",
+    "cp": "--parallelism.context_parallel_degree 2",
+    "cp4": "--parallelism.context_parallel_degree 4",
+    "pp": "--parallelism.pipeline_parallel_degree 2 --training.local_batch_size 4 --model.n_layers 4",
+    "gpipe": f"{_SCHEDULE} GPipe",
+    "interleaved": f"{_SCHEDULE} Interleaved1F1B",
+    "zerobubble": f"{_SCHEDULE} InterleavedZeroBubble",
+    "zbv": f"{_SCHEDULE} ZBVZeroBubble",
+    "zero2": "--parallelism.fsdp_reshard_after_forward never",
+    "offload": "--training.enable_cpu_offload",
+    "accumulate": "--training.global_batch_size 16",
+    "once": "--training.gather_once_per_step --training.reduce_once_per_step",
+    "batch1": "--training.local_batch_size 1",
+    "qwen2": "--model.name qwen2",
+    "qwen3": "--model.name qwen3",
+    "onekv": "--model.n_kv_heads 1",
+    "uneven": "--model.dim 63 --model.ffn_dim 102 --model.vocab_size 322",
+    "documents": "--model.document_masking",
+    "none": "--activation_checkpoint.mode none",
+    "op": f"{_SELECTIVE} op",
+    "lean": f"{_SELECTIVE} lean",
+    "every2": f"{_SELECTIVE} 2",
+    "full": "--activation_checkpoint.mode full",
+    "compile": "--compile.enable",
+    "bf16": "--training.mixed_precision_param bfloat16",
+    "tensorwise": "--float8.recipe_name tensorwise",
+    "rowwise": "--float8.recipe_name rowwise",
+    "gw_hp": "--float8.recipe_name rowwise_with_gw_hp",
+    "gather8": "--float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp",
+    "head8": "--float8.head",
+    "muon": "--optimizer.name Muon",
+    "moments16": "--optimizer.moment_dtype bfloat16",
+}
+
+
+def case(names, *more):
+    # A large epsilon makes AdamW's first update follow the gradient, not only its sign.
+    return tiny("--optimizer.eps 1e-3 --optimizer.lr 1e-2", *(FLAGS[each] for each in names.split()), *more)

@@ -1,0 +1,139 @@
+import math
+
+import pytest
+import torch
+from harness import tiny
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from titanlite.config import load_config, model_shape
+from titanlite.config.shapes import PRESETS
+from titanlite.errors import ConfigError
+from titanlite.models import IGNORE, Decoder, attention, create_model
+from titanlite.models.head import Head, chunk_size
+from titanlite.models.initialize import initial_value
+
+CPU = torch.device("cpu")
+# From the models' published cards.
+PARAMETERS = {
+    ("llama2", "7B"): 6_738_415_616,
+    ("llama2", "13B"): 13_015_864_320,
+    ("llama2", "70B"): 68_976_648_192,
+    ("llama3", "1B"): 1_235_814_400,
+    ("llama3", "3B"): 3_212_749_824,
+    ("llama3", "8B"): 8_030_261_248,
+    ("llama3", "70B"): 70_553_706_496,
+    ("llama3", "405B"): 405_853_388_800,
+    ("qwen2", "0.5B"): 494_032_768,
+    ("qwen2", "1.5B"): 1_543_714_304,
+    ("qwen2", "3B"): 3_085_938_688,
+    ("qwen2", "7B"): 7_615_616_512,
+    ("qwen3", "0.6B"): 596_049_920,
+    ("qwen3", "1.7B"): 1_720_574_976,
+    ("qwen3", "4B"): 4_022_468_096,
+    ("qwen3", "8B"): 8_190_735_360,
+    ("qwen3", "14B"): 14_768_307_200,
+    ("qwen3", "32B"): 32_762_123_264,
+}
+
+
+def preset(name, flavor):
+    return model_shape(load_config(["--model.name", name, "--model.flavor", flavor]).model)
+
+
+@pytest.mark.parametrize(("name", "flavor"), [(n, f) for n in PRESETS for f in PRESETS[n] if f != "debugmodel"])
+def test_presets_have_the_published_size(name, flavor):
+    shape = preset(name, flavor)
+    with torch.device("meta"):
+        built = sum(each.numel() for each in Decoder(shape).parameters())
+    assert built == shape.parameters == PARAMETERS[name, flavor]
+
+
+def test_flops_per_token():
+    assert preset("llama3", "8B").flops_per_token(8192) == 57_914_449_920
+    # Tied, so the one table counts as the head; and its heads are wider than dim / n_heads.
+    assert preset("qwen3", "0.6B").flops_per_token(4096) == 6 * 596_049_920 + 12 * 28 * 16 * 128 * 4096
+
+
+@pytest.mark.parametrize("limit", [1, 16, 48, 1000])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_chunked_loss_equals_cross_entropy(limit, dtype, tolerance):
+    torch.manual_seed(limit)
+    head, hidden, labels = Head(24, 50), torch.randn(70, 24).to(dtype).requires_grad_(), torch.randint(50, (70,))
+    labels[:20], head.chunk_tokens = IGNORE, limit
+    torch.nn.init.normal_(head.weight, std=0.2)
+    expected = torch.nn.functional.cross_entropy(
+        hidden.double() @ head.weight.double().T, labels, ignore_index=IGNORE, reduction="sum"
+    )
+    loss = head(hidden, labels)
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    found, wanted = (torch.autograd.grad(each * 0.5, [hidden, head.weight]) for each in (loss, expected))
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def test_the_full_logits_never_exist():
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    head = Head(8, 1000)
+    head.chunk_tokens = 32
+    with Sizes():
+        head(torch.randn(512, 8, requires_grad=True), torch.randint(1000, (512,))).backward()
+    assert max(sizes) == 32 * 1000
+
+
+def test_chunks_are_even_and_fit_float8():
+    assert [chunk_size(*each) for each in [(8192, 2048), (2064, 2048), (10, 256), (4112, 2048)]] == [
+        2048,
+        1040,
+        10,
+        1376,
+    ]
+
+
+def test_initial_weights():
+    shape, size = preset("llama3", "8B"), torch.Size([512, 512])
+    weight = initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU)
+    assert weight.std().item() == pytest.approx(0.02 * 0.9866, rel=0.01)  # a normal cut at three deviations
+    assert 0.059 < weight.abs().max() <= 0.0600001
+    residual = initial_value("layers.0.feed_forward.down.weight", size, shape, 0, CPU)
+    assert residual.std().item() == pytest.approx(weight.std().item() / math.sqrt(64), rel=0.01)
+    assert torch.equal(weight, initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU))
+    assert not torch.equal(weight, initial_value("layers.1.attention.qkv.weight", size, shape, 0, CPU))
+    assert not torch.equal(weight, initial_value("layers.0.attention.qkv.weight", size, shape, 1, CPU))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_block_sparse_mask_attends_as_the_dense_one(monkeypatch):
+    """A CPU has flex attention's forward only."""
+    monkeypatch.setattr(attention, "_compiled_block_mask", lambda: create_block_mask)
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ([200, 1, 183], [384])])
+    shape, (q, k, v) = model_shape(tiny().model), (torch.randn(2, heads, 384, 16) for heads in (4, 2, 2))
+    dense, sparse = (attention.document_mask(positions, sparse=each) for each in (False, True))
+    assert sparse.to_dense()[:, 0].tolist() == [[[1, 0, 0], [1, 1, 0], [0, 1, 1]], [[1, 0, 0], [1, 1, 0], [1, 1, 1]]]
+    outputs = [attention.Context(shape, positions, mask).attend(q, k, v) for mask in (dense, sparse)]
+    torch.testing.assert_close(*outputs)
+
+
+def add_buffer(model):
+    model.register_buffer("table", torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model.converters nowhere:convert", "cannot be imported"),
+        ("--model.block torch.nn:Linear", "must be a subclass"),
+        (f"--model.converters {__name__}:add_buffer", "added the buffer table"),
+    ],
+)
+def test_faulty_extensions_are_refused(flags, message):
+    config = tiny(flags)
+    with pytest.raises(ConfigError, match=message):
+        create_model(config.model, model_shape(config.model))

@@ -1,0 +1,86 @@
+"""Every layout against one process. A group of ranks runs all its cases in one launch."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from flags import case
+from graphs import interpreted
+
+from titanlite.parallel.spawn import run_ranks
+from titanlite.shims.async_tp import count_fused_calls
+from titanlite.verify.compare import compare, limits, measure, plain_config
+
+CPU = torch.device("cpu")
+QUICK = {
+    1: ["once accumulate bf16 qwen3", "once accumulate tensorwise head8", "offload", "documents every2"],
+    2: [
+        *("fsdp", "fsdp qwen3 zero2 op", "fsdp uneven qwen3 muon", "fsdp once accumulate lean", "fsdp bf16"),
+        *("fsdp offload qwen2 muon moments16", "fsdp tensorwise gather8", "fsdp rowwise full", "fsdp tensorwise head8"),
+        *("ddp", "ddp qwen3 accumulate zero2", "ddp offload tensorwise gather8"),
+        *("tp", "tp qwen2 uneven", "tp qwen3 op muon", "tp bf16", "tp offload zero2 qwen3 documents"),
+        *("tp tensorwise gather8 op", "tp tensorwise head8 qwen2", "tp rowwise lean", "tp gw_hp full qwen3"),
+        *("cp", "cp onekv documents qwen3 op", "cp rowwise"),
+        *("pp", "pp gpipe accumulate documents", "pp interleaved full", "pp zerobubble", "pp zbv muon"),
+        *("pp tensorwise gather8 op", "pp bf16 offload"),
+        *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise full"),
+        *("async tensorwise batch1 gather8", "pp compile op"),
+    ],
+    4: [
+        *("fsdp uneven", "ddp accumulate muon", "ddp tensorwise gather8 once accumulate", "tp4 qwen3"),
+        *("tp uneven qwen3 muon", "tp tensorwise gather8 zero2", "ddp tp qwen2 offload", "tp rowwise op"),
+        *("cp4 documents", "cp uneven", "cp tp qwen3 documents op"),
+        *("pp accumulate once", "pp tp muon", "pp zerobubble accumulate", "pp zbv ddp", "pp interleaved cp documents"),
+    ],
+}
+PRODUCT = [
+    " ".join(each).strip()
+    for each in itertools.product(
+        ("", "tensorwise gather8", "rowwise", "gw_hp"), ("none", "op", "full"), ("", "compile")
+    )
+]
+SLOW = {
+    2: [f"{layout} {rest}" for layout in ("fsdp", "tp qwen3") for rest in PRODUCT]
+    + [f"async {rest}" for rest in PRODUCT if "compile" in rest],
+    4: [f"{layout} {rest}" for layout in ("ddp qwen2", "tp") for rest in PRODUCT]
+    + ["async pp full", "async cp tensorwise op", "pp interleaved tensorwise gather8 compile op", "cp compile op"],
+    8: [
+        *("pp tp", "pp tp interleaved tensorwise gather8 op", "pp tp zerobubble muon", "pp tp compile full"),
+        *("ddp tp qwen3", "cp tp documents accumulate", "pp cp tp"),
+    ],
+}
+
+
+def run_cases(names):
+    size, results = dist.get_world_size(), {}
+    for name in names:
+        config = case(name)
+        with interpreted(), count_fused_calls() as fused:
+            found = measure(config, size)
+        results[name] = (found, len(fused))
+    return results
+
+
+@functools.cache
+def outcomes(size, slow):
+    return run_ranks(size, run_cases, (SLOW if slow else QUICK)[size])
+
+
+def parameters():
+    for slow, table in enumerate([QUICK, SLOW]):
+        for size, names in table.items():
+            marks = [pytest.mark.xdist_group(f"layouts-{size}-{slow}"), *[pytest.mark.slow] * slow]
+            yield from (pytest.param(size, slow, name, marks=marks, id=f"{size}-{name}") for name in names)
+
+
+@pytest.mark.parametrize(("size", "slow", "name"), list(parameters()))
+def test_layout_equals_one_process(size, slow, name):
+    config, ranks = case(name), [each[name] for each in outcomes(size, slow)]
+    reference = measure(plain_config(config, size, CPU), 1)
+    allowed = limits(config, CPU)
+    if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):
+        allowed["gradients"] = 1e-5  # with whole microbatches on each rank, every scale is the reference's
+    assert [each for each in compare([found for found, _ in ranks], reference, allowed) if not each.passed] == []
+    assert all((fused > 0) == ("async" in name) for _, fused in ranks)

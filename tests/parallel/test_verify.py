@@ -1,0 +1,110 @@
+"""`titanlite verify` keeps every feature, and its limits catch real faults even under float8."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from flags import case
+from harness import titanlite, words
+from torch.distributed.tensor import DTensor
+
+from titanlite.config import load_config, model_shape
+from titanlite.float8.selection import choose_layers
+from titanlite.parallel import tensor
+from titanlite.parallel.layout import resolve_layout
+from titanlite.parallel.spawn import run_ranks
+from titanlite.verify.compare import compare, limits, measure, plain_config
+from titanlite.verify.shrink import shrink
+
+CPU = torch.device("cpu")
+
+
+def misplacing_rows(parallelize):
+    """Async TP once split a reduce-scatter's rows by batch: a rank got the right values for the wrong tokens."""
+
+    def faulty(module, *arguments, **options):
+        parallelize(module, *arguments, **options)
+        if getattr(module, "in_features", 0) == 128 and module.out_features == 64:
+            module.register_forward_hook(lambda _, inputs, output: output.roll(len(output) // 2, 0))
+
+    return faulty
+
+
+def dropping_a_reduction(parallelize):
+    """A norm's gradient stays each rank's own."""
+
+    def faulty(module, mesh, *arguments, **options):
+        parallelize(module, mesh, *arguments, **options)
+        if isinstance(module, torch.nn.RMSNorm):
+            module.forward = lambda x: DTensor.from_local(
+                torch.nn.functional.rms_norm(x.to_local(), module.normalized_shape, module.weight.to_local(), 1e-5),
+                mesh,
+                x.placements,
+            )
+
+    return faulty
+
+
+FAULTS = [(fault, name) for fault in (misplacing_rows, dropping_a_reduction) for name in ("", "tensorwise", "rowwise")]
+
+
+def run_faults():
+    results = []
+    for fault, name in FAULTS:
+        with mock.patch.object(tensor, "parallelize_module", fault(tensor.parallelize_module)):
+            results.append(measure(case(f"tp {name}"), dist.get_world_size()))
+    return results
+
+
+def test_seeded_faults_exceed_the_limits():
+    for (fault, name), *ranks in zip(FAULTS, *run_ranks(2, run_faults), strict=True):
+        config = case(f"tp {name}")
+        found = {
+            each.kind: each for each in compare(ranks, measure(plain_config(config, 2, CPU), 1), limits(config, CPU))
+        }
+        assert found["gradients"].value > max(0.4, found["gradients"].limit), (fault, name)
+
+
+def test_a_missing_or_nan_tensor_fails():
+    reference = {"gradients": {"a": torch.ones(2), "b": torch.ones(2)}}
+    for found in ({"a": torch.ones(2)}, {"a": torch.ones(2), "b": torch.full((2,), torch.nan)}):
+        (deviation,) = compare([{"gradients": found}], reference, {"gradients": 1})
+        assert (deviation.name, deviation.passed) == ("b", False)
+
+
+def test_shrinking_keeps_every_feature():
+    config = load_config(
+        words(
+            "--job.config_file llama3_405b --parallelism.context_parallel_degree 2 --optimizer.name Muon",
+            "--float8.recipe_name rowwise --float8.filter_fqns attention.wk,layers.125.feed_forward.w2",
+            "--training.global_batch_size 1024 --model.qk_norm",
+        )
+    )
+    shape = model_shape(config.model)
+    small, ranks = shrink(config, shape, resolve_layout(config, shape, 1024))
+    shape = model_shape(small.model)
+    layout = resolve_layout(small, shape, ranks)
+    assert (str(layout), layout.accumulation) == ("pipeline 2 x shard 2 x context 2 x tensor 2", 2)
+    assert shape.qk_norm and shape.parameters < 2e6 and shape.n_kv_heads == 2  # so KV heads are still copied
+    assert (small.optimizer.name, small.compile, small.activation_checkpoint.mode) == ("Muon", config.compile, "full")
+    kept = [name for name, why in choose_layers(small, shape, layout).items() if why]
+    assert sorted(kept) == sorted([f"layers.{n}.attention.qkv" for n in range(4)] + ["layers.0.feed_forward.down"])
+
+
+def test_the_command_passes_a_sound_layout():
+    flags = "--job.config_file qwen3_8b --compile.no-enable --parallelism.tensor_parallel_degree 8"
+    done = titanlite("verify --world-size 8", flags)
+    assert "Running tensor 2 on the CPU" in done.stdout and "In bfloat16" in done.stdout and "PASSED" in done.stdout
+
+
+def rank_dependent(model):
+    model.norm.register_forward_hook(lambda _, inputs, output: output * (1 + 0.01 * dist.get_rank()))
+
+
+@pytest.mark.slow
+def test_the_command_fails_an_unsound_one():
+    path = {"PYTHONPATH": ":".join(sys.path)}
+    done = titanlite(f"verify --world-size 2 --model.converters {__name__}:rank_dependent", status=1, env=path)
+    assert "FAILED at" in done.stdout and "Do not launch" in done.stderr
