@@ -1,13 +1,13 @@
 """A config, a shape and a layout, and the sizes on one rank that follow from them."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.float8.selection import choose_layers, local_size
-from titanlite.parallel.layout import Layout, stage_layers, stage_ranks
+from titanlite.parallel.layout import Layout, resolve_layout, stage_layers, stage_ranks
 
 
 class Stage(NamedTuple):
@@ -26,6 +26,9 @@ class Job:
         self.width = 2 if precision == "bfloat16" or (precision == "auto" and on_gpu) else 4  # bytes of a number
         self.compiled = config.compile.covers("model")
         self.fsdp = layout.world_size > 1 or training.enable_cpu_offload
+        recompute = config.activation_checkpoint
+        self.checkpointing = recompute.selective_ac_option if recompute.mode == "selective" else recompute.mode
+        self.offloaded = training.enable_cpu_offload and on_gpu
         self.shards = layout.shard * layout.context
         self.tokens = layout.microbatch * training.seq_len // layout.context  # rows of a matmul
         self.microbatches = layout.local_batch // layout.microbatch  # in one pass of the pipeline
@@ -62,8 +65,7 @@ class Job:
     @cached_property
     def ranks(self) -> list[list[Stage]]:
         """The stages of each pipeline rank."""
-        settings, count = self.config.activation_checkpoint, self.shape.n_layers
-        option = settings.selective_ac_option if settings.mode == "selective" else settings.mode
+        option, count = self.checkpointing, self.shape.n_layers
         modes = [option] * count
         if option.isdecimal():
             modes = ["none" if (index + 1) % int(option) else "full" for index in range(count)]
@@ -76,3 +78,34 @@ class Job:
         """How many blocks, and how many vocabulary tables."""
         tables = sum(each.embedding + each.head for each in stages)
         return sum(len(each.blocks) for each in stages), tables - self.shape.tie_embeddings
+
+
+def make_job(config: Config, shape: Shape, world_size: int) -> Job:
+    """The job, or the error that the trainer would give."""
+    job = Job(config, shape, resolve_layout(config, shape, world_size))
+    _ = job.float8
+    return job
+
+
+def vary(config: Config, changes: dict[str, object]) -> Config:
+    """As Config.replace, for values known to be valid: a search has no time to check every key again."""
+    sections: dict[str, dict[str, object]] = defaultdict(dict)
+    for dotted, value in changes.items():
+        section, key = dotted.split(".")
+        sections[section][key] = value
+    return config.model_copy(
+        update={name: getattr(config, name).model_copy(update=new) for name, new in sections.items()}
+    )
+
+
+def as_flags(changes: dict[str, object]) -> list[str]:
+    def word(value: object) -> str:
+        return (
+            ",".join(value)
+            if isinstance(value, list)
+            else str(value).lower()
+            if isinstance(value, bool)
+            else str(value)
+        )
+
+    return [each for key, value in changes.items() for each in (f"--{key}", word(value))]

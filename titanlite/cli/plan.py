@@ -1,0 +1,65 @@
+"""`titanlite plan`: will it fit, and how should it be sharded? Only --dry-run and a pretrained model need torch."""
+
+import dataclasses
+import json
+
+from titanlite.cli import command_parser
+from titanlite.config import Config, Shape, load_config, model_shape
+from titanlite.config.devices import DEVICES, parse_device
+from titanlite.errors import ConfigError
+from titanlite.log import logger
+from titanlite.planning.job import make_job
+from titanlite.planning.memory import GIB
+from titanlite.planning.report import candidate_facts, make_plan, render
+from titanlite.planning.search import MOST_RANKS, Search
+from titanlite.shims.noise import silence_libraries
+
+
+def main(argv: list[str]) -> None:
+    parser = command_parser("plan")
+    parser.add_argument("--world-size", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)")
+    parser.add_argument(
+        "--device",
+        default="h100-80gb",
+        help=f"{', '.join(DEVICES)}, or figures such as memory_gib=48,bf16_tflops=300 (default: h100-80gb)",
+    )
+    parser.add_argument("--search", action="store_true", help="rank layouts, checkpointing modes and microbatch sizes")
+    parser.add_argument("--dry-run", action="store_true", help="also trace a step of the real trainer on fake tensors")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options, flags = parser.parse_known_args(argv)
+    if not 1 <= (size := options.world_size) <= MOST_RANKS:
+        raise ConfigError(f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}.")
+    silence_libraries()
+    device, (config, shape) = parse_device(options.device), _model(load_config(flags))
+    if config.metrics.peak_tflops:
+        device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
+    if config.model.block or config.model.converters:
+        logger.warning("The estimate is for the standard block. --dry-run traces the model with your changes.")
+
+    search = Search(config, shape, device)
+    candidates = search.best(size) if options.search else []
+    try:
+        job = make_job(config, shape, size)
+    except ConfigError as error:
+        if not candidates:
+            raise
+        logger.warning("%s\nThe figures below are for the search's first answer.", error)
+        job = candidates[0].job
+    plan = make_plan(job, device)
+    if options.search:
+        plan["candidates"] = [candidate_facts(each) for each in candidates]
+        if not any(each.fits for each in candidates):
+            plan["smallest_world_size"] = search.smallest_world()
+    if options.dry_run:
+        from titanlite.dry_run import dry_run
+
+        plan["traced_gib"] = dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
+    print(json.dumps(plan, indent=2) if options.json else render(plan, job))
+
+
+def _model(config: Config) -> tuple[Config, Shape]:
+    if config.checkpoint.initial_load_path is None:
+        return config, model_shape(config.model)
+    from titanlite.checkpoint.pretrained import adopt, open_pretrained
+
+    return adopt(config, open_pretrained(config.checkpoint.initial_load_path))

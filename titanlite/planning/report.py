@@ -1,0 +1,107 @@
+"""A plan as a table of facts, which --json prints as it is, and as text."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from titanlite.config.devices import FIGURES, Device
+from titanlite.planning.advice import advise_float8
+from titanlite.planning.job import Job
+from titanlite.planning.memory import GIB, estimate_ranks, state_bytes, usable_gib
+from titanlite.planning.search import Candidate
+from titanlite.planning.speed import RATES, estimate_speed
+
+Plan = dict[str, Any]
+LABELS = {"buffers": "gathered weights and buffers"}
+
+
+def make_plan(job: Job, device: Device) -> Plan:
+    training, ranks, speed = job.config.training, estimate_ranks(job), estimate_speed(job, device)
+    fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].total)
+    weights, moments = state_bytes(job, job.ranks[fullest])
+    return {
+        "parameters": job.shape.parameters,
+        "flops_per_token": job.shape.flops_per_token(training.seq_len),
+        "layout": dataclasses.asdict(job.layout),
+        "fits": ranks[fullest].total <= usable_gib(device.memory_gib),
+        "memory_gib": ranks[fullest]._asdict() | {"total": ranks[fullest].total},
+        "usable_gib": usable_gib(device.memory_gib),
+        "host_gib": job.offloaded * (2 * weights + moments) / GIB,
+        "fullest_pipeline_rank": fullest,
+        "sent_bytes_per_step": {axis: round(each.sent) for axis, each in speed.traffic.items()},
+        "tps": speed.tps,
+        "mfu": speed.mfu,
+        "days": training.steps * speed.seconds / 86400,
+        "float8": advise_float8(job, device)._asdict(),
+        "assumed": {"device": {key: getattr(device, key) for key in FIGURES}, "shares_of_peak": RATES},
+    }
+
+
+def candidate_facts(candidate: Candidate) -> Plan:
+    job = candidate.job
+    summary = f"{job.layout}, microbatch {job.layout.microbatch}, checkpointing {job.checkpointing}"
+    return {"summary": summary} | {key: value for key, value in candidate._asdict().items() if key != "job"}
+
+
+def render(plan: Plan, job: Job) -> str:
+    config, layout, device = job.config, job.layout, plan["assumed"]["device"]
+    where = f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)" if layout.pipeline > 1 else ""
+    verdict = "fits in" if plan["fits"] else "does NOT fit in"
+    sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in plan["sent_bytes_per_step"].items() if size)
+    lines = [
+        f"{config.model.name} {config.model.flavor}: {plan['parameters']:,} parameters, "
+        f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
+        f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} tokens, "
+        f"in microbatches of {layout.microbatch}. Checkpointing: {job.checkpointing}.",
+        "",
+        f"Estimated memory per GPU at its peak{where}, in GiB:",
+        *(f"  {LABELS.get(part, part):<30}{size:8.2f}" for part, size in plan["memory_gib"].items()),
+    ]
+    if (traced := plan.get("traced_gib")) is not None:
+        error = plan["memory_gib"]["total"] / traced - 1
+        lines.append(f"  {'traced in a dry run':<30}{traced:8.2f}  (the estimate is off by {error:+.1%})")
+    lines.append(f"It {verdict} the {plan['usable_gib']:.1f} GiB that tensors can use of {device['memory_gib']:g}.")
+    if plan["host_gib"]:
+        lines.append(f"Offloading takes {plan['host_gib']:.1f} GiB of host memory for each GPU.")
+    if not plan["fits"] and "candidates" not in plan:
+        lines.append("--search looks for settings that do.")
+    lines += [
+        "",
+        f"Sent per GPU and step: {sent or 'nothing'}.",
+        f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
+        f"{plan['days']:,.2f} days for {config.training.steps:,} steps.",
+        f"Assumed: {device['bf16_tflops']:g} TFLOPS in bfloat16; {device['memory_gbs']:g} GB/s to memory, "
+        f"{device['link_gbs']:g} within a host of {device['per_host']} and {device['network_gbs']:g} between hosts;",
+        "  of which " + ", ".join(f"{name} {share:.0%}" for name, share in RATES.items()) + ".",
+        *_float8_lines(plan),
+        *_search_lines(plan),
+    ]
+    return "\n".join(lines)
+
+
+def _float8_lines(plan: Plan) -> list[str]:
+    advice = plan["float8"]
+    gains = ", ".join(f"{recipe} {gain:.2f}x" for recipe, gain in advice["speedups"].items())
+    if plan["assumed"]["device"]["float8_tflops"] is None:
+        return ["Float8 will not pay: this device has no float8 matmul."]
+    if advice["recipe"] is None:
+        return [f"Float8 should not pay: {gains or 'these layers are too small, or these settings rule it out'}."]
+    return [
+        f"Float8 should pay, with {advice['recipe']} scales. Estimated against compiled high precision: {gains}.",
+        f"  {shlex.join(advice['flags'])}",
+    ]
+
+
+def _search_lines(plan: Plan) -> list[str]:
+    if "candidates" not in plan:
+        return []
+    if "smallest_world_size" not in plan:
+        lines = ["", "The fastest settings that fit, by estimate. Add the flags to yours."]
+    elif size := plan["smallest_world_size"]:
+        lines = ["", f"Nothing fits. The smallest world size that would is {size}. The closest here:"]
+    else:
+        lines = ["", "Nothing fits at any world size. Try a shorter sequence or a larger batch. The closest here:"]
+    for place, each in enumerate(plan["candidates"], 1):
+        lines.append(f"{place}. {each['tps']:,.0f} tokens/s, {each['memory_gib']:.1f} GiB: {each['summary']}")
+        lines.append(f"   {shlex.join(each['flags']) or '(as configured)'}")
+    return lines
