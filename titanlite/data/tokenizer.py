@@ -78,7 +78,8 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self.backend = SentencePieceProcessor(model_proto=self._read(path))
+        self.backend = SentencePieceProcessor()
+        self.backend.load_from_serialized_proto(self._read(path))  # the constructor would accept an empty file
         self.vocab_size, self.eos_id = self.backend.vocab_size(), self.backend.eos_id()
         self.bos_id = self.backend.bos_id() if self.backend.bos_id() >= 0 else None
         if self.eos_id < 0:
@@ -116,7 +117,8 @@ class TiktokenTokenizer(Tokenizer):
         words = self._read(path).split()
         self.ranks = {base64.b64decode(token): int(rank) for token, rank in zip(words[::2], words[1::2], strict=True)}
         count = len(self.ranks)
-        if count > 128_000 or sorted(self.ranks.values()) != list(range(count)):
+        every_byte = all(bytes([each]) in self.ranks for each in range(256))
+        if count > 128_000 or not every_byte or sorted(self.ranks.values()) != list(range(count)):
             raise ConfigError(f"{path} is a tiktoken file, but not of Llama 3's kind. Use the model's tokenizer.json.")
         self.special_tokens = {f"<|{name}|>": count + i for i, name in enumerate(self.SPECIAL)}
         self.backend = Encoding(
