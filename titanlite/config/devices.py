@@ -16,21 +16,22 @@ class Device:
     memory_gbs: float = 2000  # GB/s
     link_gbs: float = 25  # one way, to the other GPUs of a host; this is PCIe 4
     network_gbs: float = 12.5  # one way and per GPU, to other hosts; it depends on the cluster, so it is a guess
+    sustained: float = 0.7  # the share of the peak that large matmuls keep up, under the power limit; assumed
     per_host: int = 8
 
 
 # The first match wins, so variants come before the plain name.
 DEVICES = {
-    "a100-40gb": Device(("a100", "40gb"), 312, None, 39.4, 1555, 300, 25),
-    "a100-80gb": Device(("a100",), 312, None, 79.2, 2039, 300, 25),
-    "h100-nvl": Device(("h100", "nvl"), 835, 1671, 93.0, 3900, 50, 25),
-    "h100-pcie": Device(("h100", "pcie"), 756, 1513, 79.1, 2000, 50, 25),
+    "a100-40gb": Device(("a100", "40gb"), 312, None, 39.4, 1555, 300, 25, 0.8),
+    "a100-80gb": Device(("a100",), 312, None, 79.2, 2039, 300, 25, 0.8),
+    "h100-nvl": Device(("h100", "nvl"), 835, 1671, 93.0, 3900, 50, 25, 0.6),
+    "h100-pcie": Device(("h100", "pcie"), 756, 1513, 79.1, 2000, 50, 25, 0.6),
     "h100-80gb": Device(("h100",), 989, 1979, 79.1, 3350, 450, 50),
     "h200": Device(("h200",), 989, 1979, 139.8, 4800, 450, 50),
-    "b200": Device(("b200",), 2250, 4500, 178.3, 8000, 900, 50),
-    "l40s": Device(("l40s",), 362, 733, 44.4, 864),
-    "rtx-4090": Device(("4090",), 165.2, 330.3, 23.5, 1008),
-    "mi300x": Device(("mi300x",), 1300, 2610, 192.0, 5300, 448, 50),
+    "b200": Device(("b200",), 2250, 4500, 178.3, 8000, 900, 50, 0.6),
+    "l40s": Device(("l40s",), 362, 733, 44.4, 864, sustained=0.6),
+    "rtx-4090": Device(("4090",), 165.2, 330.3, 23.5, 1008, sustained=0.9),
+    "mi300x": Device(("mi300x",), 1300, 2610, 192.0, 5300, 448, 50, 0.5),
 }
 FIGURES = [each.name for each in fields(Device) if each.name != "words"]
 
@@ -53,8 +54,9 @@ def parse_device(text: str) -> Device:
             figures[key] = (int if key == "per_host" else float)(value)
         except ValueError:
             figures[key] = math.nan
-        if not 0 < figures[key] < math.inf:
-            raise ConfigError(f'--device has "{item}". Give a positive number, as in {key}=8.')
+        if not 0 < figures[key] <= (1 if key == "sustained" else 1e6):
+            wanted = {"sustained": "share, up to 1", "per_host": "whole number"}.get(key, "number, up to a million")
+            raise ConfigError(f'--device has "{item}". Give {key} a positive {wanted}.')
     if name and (known := find_device(name)):
         return replace(known, **figures)
     if name or not {"memory_gib", "bf16_tflops"} <= set(figures):

@@ -45,7 +45,10 @@ def working(job: Job, mode: str) -> float:
     gate_up, dim = job.linears["feed_forward.gate_up"][0], job.shape.dim
     columns = job.width * (gate_up + dim + dim / job.layout.tensor)
     # A cast to float8 goes through two float32 tensors. Compiled, it remakes the input that was not kept.
-    columns += job.float8["feed_forward.gate_up"] * gate_up * (job.width + 0.25 if job.compiled else 6)
+    fused = job.width + (0.25 if job.config.float8.recipe_name == "tensorwise" else 1.5)
+    columns += job.float8["feed_forward.gate_up"] * gate_up * (fused if job.compiled else 6)
+    if job.compiled and job.layout.tensor > 1 and mode in ("op", "lean"):
+        columns -= job.width * dim  # attention's input is gathered again only after the fullest moment
     return max(0, kept(job, "none") - kept(job, mode)) + job.tokens * columns
 
 

@@ -33,6 +33,7 @@ def advise_float8(job: Job, device: Device) -> Advice:
         changes: dict[str, object] = {
             "compile.enable": True,
             "float8.enable": True,
+            "float8.emulate": False,
             "float8.recipe_name": recipe,
             "float8.filter_fqns": filters,
             "float8.enable_fsdp_float8_all_gather": gather,
@@ -46,4 +47,4 @@ def advise_float8(job: Job, device: Device) -> Advice:
     best = max(speedups, key=speedups.__getitem__, default=None)
     if best is None or speedups[best] < WORTHWHILE:
         return Advice(None, speedups, [])
-    return Advice(best, speedups, as_flags(options[best][1]))
+    return Advice(best, speedups, as_flags(job.config, options[best][1]))

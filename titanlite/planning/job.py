@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.float8.selection import choose_layers, local_size
@@ -50,9 +52,15 @@ class Job:
     @cached_property
     def float8(self) -> dict[str, float]:
         """For each of a block's matrices, the share of the blocks in which it is converted."""
-        reasons = choose_layers(self.config, self.shape, self.layout) if self.config.float8.enable else {}
-        converted = Counter(name.split(".", 2)[2] for name, reason in reasons.items() if reason is None)
-        return {kind: converted[kind] / self.shape.n_layers for kind in self.linears}
+
+        def shares() -> dict[str, float]:
+            reasons = choose_layers(self.config, self.shape, self.layout)
+            converted = Counter(name.split(".", 2)[2] for name, reason in reasons.items() if reason is None)
+            return {kind: converted[kind] / self.shape.n_layers for kind in self.linears}
+
+        if not self.config.float8.enable:
+            return dict.fromkeys(self.linears, 0)
+        return _once((self.shape, repr(self.config.float8), self.layout.tensor, self.shards), shares)
 
     @cached_property
     def gathered_block(self) -> float:
@@ -70,7 +78,9 @@ class Job:
         if option.isdecimal():
             modes = ["none" if (index + 1) % int(option) else "full" for index in range(count)]
         ranks: list[list[Stage]] = [[] for _ in range(self.layout.pipeline)]
-        for layers, rank in zip(stage_layers(self.config, self.shape), stage_ranks(self.config), strict=True):
+        owners = stage_ranks(self.config)
+        key = (self.shape, self.config.training.seq_len, *owners)
+        for layers, rank in zip(_once(key, lambda: stage_layers(self.config, self.shape)), owners, strict=True):
             ranks[rank].append(Stage(modes[layers.start : layers.stop], layers.start == 0, layers.stop == count))
         return ranks
 
@@ -98,14 +108,22 @@ def vary(config: Config, changes: dict[str, object]) -> Config:
     )
 
 
-def as_flags(changes: dict[str, object]) -> list[str]:
-    def word(value: object) -> str:
-        return (
-            ",".join(value)
-            if isinstance(value, list)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+def as_flags(config: Config, changes: dict[str, object]) -> list[str]:
+    """The flags that make these changes to this config."""
 
-    return [each for key, value in changes.items() for each in (f"--{key}", word(value))]
+    def word(value: object) -> str:
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        return text.lower() if isinstance(value, bool) else text
+
+    news = {key: value for key, value in changes.items() if value != attrgetter(key)(config)}
+    return [each for key, value in news.items() for each in (f"--{key}", word(value))]
+
+
+_ANSWERS: dict[tuple[object, ...], Any] = {}
+
+
+def _once(key: tuple[object, ...], compute: Callable[[], Any]) -> Any:
+    """A search asks the same question thousands of times, and a Config cannot be a key for functools.cache."""
+    if key not in _ANSWERS:
+        _ANSWERS[key] = compute()
+    return _ANSWERS[key]

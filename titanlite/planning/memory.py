@@ -58,7 +58,7 @@ def _estimate(job: Job, rank: int, saved: dict[str, float]) -> Estimate:
     passes = _piped(job, rank, saved) if job.layout.pipeline > 1 else _unpiped(job, stages[0], saved)
     # Each rank draws every tensor whole. Sharding it two ways copies it.
     largest = 4 * max(job.holdings(stages)[1] and job.table, _largest_matrix(job)) * job.layout.tensor
-    drawing = largest * (1 + (job.layout.tensor > 1 and job.shards > 1) + (job.shards > 1) / job.shards)
+    drawing = largest * (1 + (job.layout.tensor > 1) + job.fsdp / job.shards)
     others = [_Moment(0, buffers=drawing), _Moment(weights, update=_update_bytes(job, stages))]
     peak = max(*passes, *others, key=sum)
     parts = (weights, peak.gradients, moments + peak.update, peak.activations, peak.loss, peak.buffers)
@@ -69,7 +69,7 @@ def _unpiped(job: Job, stage: Stage, saved: dict[str, float]) -> Iterator[_Momen
     count, tied, width = len(stage.blocks), job.shape.tie_embeddings, job.width
     block, table, sharded = job.block, job.table, job.shards > 1
     everything = count * block + (2 - tied) * table
-    stream = job.tokens * width * job.shape.dim
+    stream, cached = job.tokens * width * job.shape.dim, job.config.training.gather_once_per_step
 
     def gradients(finished: float) -> float:
         """Once the gradients of so many parameters are formed."""
@@ -81,7 +81,6 @@ def _unpiped(job: Job, stage: Stage, saved: dict[str, float]) -> Iterator[_Momen
     def gathered(blocks: int) -> float:
         """While so many blocks await their backward."""
         if not job.fsdp:
-            cached = job.config.training.gather_once_per_step
             return cached * ((job.gathered_block < 4 * block) * count * job.gathered_block + (width == 2) * 2 * table)
         if job.keeps_weights:
             return count * job.gathered_block + (2 - tied) * width * table
@@ -91,7 +90,7 @@ def _unpiped(job: Job, stage: Stage, saved: dict[str, float]) -> Iterator[_Momen
     head = (own and not tied) * width * table
     held = sum(saved[mode] for mode in stage.blocks)
     # In forward, FSDP holds a gather's output until the next. Without FSDP the head makes its own cast.
-    staging = (sharded and own and not tied) * width * table if job.fsdp else (width == 2) * 2 * table
+    staging = (sharded and own and not tied) * width * table if job.fsdp else (width == 2 and not cached) * 2 * table
     yield _Moment(gradients(0), held, activations.loss(job), gathered(count) + head + staging)
 
     # Reducing copies a unit's gradients into one float32 buffer, which lives until the next unit's is made.

@@ -9,7 +9,8 @@ from titanlite.planning.advice import advise_float8
 from titanlite.planning.job import Job
 from titanlite.planning.memory import GIB, estimate_ranks, state_bytes, usable_gib
 from titanlite.planning.search import Candidate
-from titanlite.planning.speed import RATES, estimate_speed
+from titanlite.planning.speed import ATTENTION, MEMORY, estimate_speed
+from titanlite.planning.traffic import LINK
 
 Plan = dict[str, Any]
 LABELS = {"buffers": "gathered weights and buffers"}
@@ -33,7 +34,7 @@ def make_plan(job: Job, device: Device) -> Plan:
         "mfu": speed.mfu,
         "days": training.steps * speed.seconds / 86400,
         "float8": advise_float8(job, device)._asdict(),
-        "assumed": {"device": {key: getattr(device, key) for key in FIGURES}, "shares_of_peak": RATES},
+        "device": {key: getattr(device, key) for key in FIGURES},
     }
 
 
@@ -44,7 +45,7 @@ def candidate_facts(candidate: Candidate) -> Plan:
 
 
 def render(plan: Plan, job: Job) -> str:
-    config, layout, device = job.config, job.layout, plan["assumed"]["device"]
+    config, layout, device = job.config, job.layout, plan["device"]
     where = f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)" if layout.pipeline > 1 else ""
     verdict = "fits in" if plan["fits"] else "does NOT fit in"
     sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in plan["sent_bytes_per_step"].items() if size)
@@ -61,6 +62,8 @@ def render(plan: Plan, job: Job) -> str:
         error = plan["memory_gib"]["total"] / traced - 1
         lines.append(f"  {'traced in a dry run':<30}{traced:8.2f}  (the estimate is off by {error:+.1%})")
     lines.append(f"It {verdict} the {plan['usable_gib']:.1f} GiB that tensors can use of {device['memory_gib']:g}.")
+    if plan["memory_gib"]["gradients"] < plan["memory_gib"]["weights"]:
+        lines.append("Gradients grow as large as the weights, but only as backward frees the activations.")
     if plan["host_gib"]:
         lines.append(f"Offloading takes {plan['host_gib']:.1f} GiB of host memory for each GPU.")
     if not plan["fits"] and "candidates" not in plan:
@@ -70,9 +73,10 @@ def render(plan: Plan, job: Job) -> str:
         f"Sent per GPU and step: {sent or 'nothing'}.",
         f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
         f"{plan['days']:,.2f} days for {config.training.steps:,} steps.",
-        f"Assumed: {device['bf16_tflops']:g} TFLOPS in bfloat16; {device['memory_gbs']:g} GB/s to memory, "
-        f"{device['link_gbs']:g} within a host of {device['per_host']} and {device['network_gbs']:g} between hosts;",
-        "  of which " + ", ".join(f"{name} {share:.0%}" for name, share in RATES.items()) + ".",
+        f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
+        f"{ATTENTION * device['sustained']:.0%} in attention; {MEMORY:.0%} of {device['memory_gbs']:g} GB/s to memory;",
+        f"  {LINK:.0%} of {device['link_gbs']:g} GB/s within a host of {device['per_host']} GPUs, and of "
+        f"{device['network_gbs']:g} GB/s per GPU between hosts.",
         *_float8_lines(plan),
         *_search_lines(plan),
     ]
@@ -82,7 +86,7 @@ def render(plan: Plan, job: Job) -> str:
 def _float8_lines(plan: Plan) -> list[str]:
     advice = plan["float8"]
     gains = ", ".join(f"{recipe} {gain:.2f}x" for recipe, gain in advice["speedups"].items())
-    if plan["assumed"]["device"]["float8_tflops"] is None:
+    if plan["device"]["float8_tflops"] is None:
         return ["Float8 will not pay: this device has no float8 matmul."]
     if advice["recipe"] is None:
         return [f"Float8 should not pay: {gains or 'these layers are too small, or these settings rule it out'}."]

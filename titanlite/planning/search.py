@@ -4,7 +4,6 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import NamedTuple
 
 from titanlite.config import Config, Shape
@@ -155,8 +154,8 @@ class Search:
         if (job := self._job(world_size, changes)) is None:
             return None
         memory = max(each.total for each in estimate_ranks(job))
-        news = {key: value for key, value in changes.items() if value != attrgetter(key)(self.config)}
-        return Candidate(job, as_flags(news), memory, memory <= self.room, estimate_speed(job, self.device).tps)
+        tps = estimate_speed(job, self.device).tps
+        return Candidate(job, as_flags(self.config, changes), memory, memory <= self.room, tps)
 
 
 def _holding(layout: Changes) -> list[Changes]:

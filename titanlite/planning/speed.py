@@ -6,17 +6,17 @@ from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.config.devices import Device
 from titanlite.planning.job import Job, Stage
 from titanlite.planning.memory import state_bytes
-from titanlite.planning.traffic import LINK, Traffic, fetches, reductions, traffic
+from titanlite.planning.traffic import Traffic, fetches, reductions, traffic
 
-# Shares of the device's peak rates.
-MATMUL, ATTENTION, MEMORY = 0.8, 0.5, 0.8
-FLOAT8 = {"tensorwise": 0.72, "rowwise": 0.64, "rowwise_with_gw_hp": 0.64}
+MEMORY = 0.8  # of the memory's bandwidth
+# Shares of the rate that the device sustains in large matmuls.
+ATTENTION = 0.7
+FLOAT8 = {"tensorwise": 0.95, "rowwise": 0.85, "rowwise_with_gw_hp": 0.85}
 FLOAT32 = 1 / 16  # of the bfloat16 rate, without tensor cores
 LAUNCH_SECONDS = {True: 2e-3, False: 4e-3}  # the host's time for a block's forward and backward, if compiled or not
 HIDDEN = 0.85  # of a collective that has computation to overlap with
 ASYNC_HIDDEN = 0.5  # of tensor parallelism's collectives, under async TP
 HOST_GBS = 20  # between a GPU and host memory, and in the host's optimizer
-RATES = {"matmul": MATMUL, "attention": ATTENTION, "memory": MEMORY, "links": LINK}
 RECOMPUTED = {
     "none": (),
     "op": (),
@@ -69,7 +69,7 @@ def _rank_seconds(
     if job.config.optimizer.name == "Muon":  # five rounds of three matmuls, spread over the ranks of a replica
         sizes = [sorted(size) for size in job.shape.linears.values()]
         flops = job.holdings(stages)[0] * sum(10 * short * short * (2 * long + short) for short, long in sizes)
-        busy += flops / (job.shards * layout.tensor) / (MATMUL * _peak(job, device))
+        busy += flops / (job.shards * layout.tensor) / _rate(job, device)
     return busy + _moving(device, update), sent
 
 
@@ -87,7 +87,7 @@ def _block_seconds(job: Job, device: Device, mode: str) -> float:
     # Norms, residuals, RoPE and the gate only move memory, several times over when they are not fused.
     columns = 8 * job.shape.dim // job.layout.tensor + 2 * job.queries + 3 * job.linears["feed_forward.down"][1]
     pointwise = job.tokens * job.width * columns * (3 + (mode != "none")) * (1 if job.compiled else 3)
-    seconds += attention / (ATTENTION * _peak(job, device)) + _moving(device, pointwise)
+    seconds += attention / (ATTENTION * _rate(job, device)) + _moving(device, pointwise)
     return max(seconds, LAUNCH_SECONDS[job.compiled])
 
 
@@ -100,19 +100,21 @@ def _head_seconds(job: Job, device: Device) -> float:
 
 def _matmul_seconds(job: Job, device: Device, rows: int, columns: int) -> float:
     operands = job.tokens * (rows + columns) + rows * columns
-    return 2 * job.tokens * rows * columns / (MATMUL * _peak(job, device)) + _moving(device, job.width * operands)
+    return 2 * job.tokens * rows * columns / _rate(job, device) + _moving(device, job.width * operands)
 
 
 def _float8_seconds(job: Job, device: Device, rows: int, columns: int, recipe: str) -> float:
     """With a third of the casts: each operand is read for its scale, read again, and written in two layouts."""
-    rate = FLOAT8[recipe] * device.float8_tflops * 1e12 if device.float8_tflops else FLOAT32 * _peak(job, device)
+    emulated = device.float8_tflops is None or job.config.float8.emulate
+    peak = FLOAT32 * device.bf16_tflops if emulated else FLOAT8[recipe] * (device.float8_tflops or 0)
+    rate = device.sustained * peak * 1e12
     casts = (6 if recipe == "tensorwise" else 8) * (1 if job.compiled else 8)
     operands = job.tokens * (rows + columns) + rows * columns
     return 2 * job.tokens * rows * columns / rate + _moving(device, (4 + casts) / 3 * operands)
 
 
-def _peak(job: Job, device: Device) -> float:
-    return device.bf16_tflops * 1e12 * (1 if job.width == 2 else FLOAT32)
+def _rate(job: Job, device: Device) -> float:
+    return device.sustained * device.bf16_tflops * 1e12 * (1 if job.width == 2 else FLOAT32)
 
 
 def _moving(device: Device, size: float) -> float:
