@@ -97,7 +97,7 @@ def token_files(folder: Path) -> None:
         loader.close()
         print(f"  seq_len {seq_len:<5}{steps * 32 * seq_len / cpu / 1e6:6.1f} million tokens")
     print("Start-up with a token file:")
-    for gigabytes in (0.04, 4):
+    for gigabytes in (0.02, 2):
         path = folder / f"sparse_{gigabytes}.npy"
         np.lib.format.open_memmap(path, "w+", np.uint32, (int(gigabytes * 1e9) // 4,))
         start = time.perf_counter()

@@ -97,6 +97,10 @@ def test_a_bom_crlf_and_letter_case_give_the_clean_files_text(tmp_path, name):
     assert rows(write(tmp_path / name, saved)) == TEXTS
 
 
+def test_a_csv_file_may_have_a_space_after_each_delimiter(tmp_path):
+    assert rows(write(tmp_path / "a.csv", 'id, text\n1, a\n2, " b, c"\n')) == ["a", " b, c"]
+
+
 def test_a_txt_file_is_one_document(tmp_path):
     assert tokens_of(write(tmp_path / "a.txt", "\ufeffone\r\n\r\ntwo\r\n")) == packed(["one\n\ntwo\n"])
 

@@ -82,6 +82,12 @@ def test_a_folder_of_copies_is_the_same_tokenizer(tmp_path, kinds, name):
         assert copy.decode([*copy.encode(text), copy.vocab_size + 5]) == text
 
 
+def test_tiktoken_reads_a_special_tokens_name_as_text_and_an_empty_text_as_nothing(kinds):
+    path, encode, _, _ = kinds["tiktoken"]
+    assert load_tokenizer(path).encode("a<|end_of_text|>b") == encode("a<|end_of_text|>b")
+    assert [load_tokenizer(kinds[name][0]).encode("") for name in ("tiktoken", "bpe")] == [[], []]
+
+
 def test_tiktoken_survives_a_million_spaces(kinds):
     tokenizer, texts = load_tokenizer(kinds["tiktoken"][0]), ["a", "b" + " " * 1_100_000 + "c", "d"]
     assert [tokenizer.decode(ids) for ids in tokenizer.encode_batch(texts)] == texts

@@ -132,7 +132,8 @@ def _csv(text: Any, column: str) -> Iterable[object]:
     headers = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
     delimiter = max(headers, key=lambda mark: (len(_spellings(column, headers[mark])), len(headers[mark])))
     header = headers[delimiter]
-    reader, index = csv.reader(text, delimiter=delimiter, strict=True), header.index(_choose(column, header))
+    index, spaced = header.index(_choose(column, header)), {name[:1] for name in header[1:]} == {" "}
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for row in reader:
             if any(map(str.strip, row)) and (len(row) <= index or any(row[len(header) :])):

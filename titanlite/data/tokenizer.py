@@ -8,6 +8,8 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -90,7 +92,7 @@ class SentencePieceTokenizer(Tokenizer):
             self.divisible = False
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        return self.backend.encode(texts, num_threads=cores())
+        return self.backend.encode(texts, return_type="numpy", num_threads=cores())
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
@@ -127,13 +129,14 @@ class TiktokenTokenizer(Tokenizer):
         self.vocab_size, self.bos_id, self.eos_id = count + len(self.SPECIAL), count, count + 1
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut.
-        step = 400_000
-        for i, text in enumerate(texts):
-            if cut := next((at for at in range(step, len(text), step) if text[at - step : at].isspace()), 0):
-                ids = [*self.encode_batch([*texts[:i], text[:cut]]), *self.encode_batch([text[cut:], *texts[i + 1 :]])]
-                return [*ids[:i], [*ids[i], *ids[i + 1]], *ids[i + 2 :]]
-        return self.backend.encode_ordinary_batch(texts, num_threads=cores())
+        with ThreadPoolExecutor(cores()) as pool:  # as in tiktoken's batch call, which would make lists
+            return list(pool.map(self._encode, texts))
+
+    def _encode(self, text: str) -> np.ndarray:
+        step = 400_000  # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut
+        cuts = [0, *(at for at in range(step, len(text), step) if text[at - step : at].isspace()), len(text)]
+        parts = [self.backend.encode_to_numpy(text[low:high], disallowed_special=()) for low, high in pairwise(cuts)]
+        return np.concatenate(parts)
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, errors="replace")
