@@ -22,6 +22,7 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     config, shape = adopt(config, model, reading=[source.path] if source else None)
     device, layout = local_device(), resolve_layout(config, shape, launched_size())
     data = open_validation(config, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)
+    data.step_size = model.global_batch or data.step_size  # validation.steps means what it did in the run
     what = source.path if source else "the held-out fraction of the training data"
     logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)
     connect(config, device)

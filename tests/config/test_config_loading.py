@@ -75,6 +75,11 @@ def test_a_file_as_people_save_it(tmp_path, text):
     assert load(tmp_path, text) == load(tmp_path, CLEAN)
 
 
+def test_an_empty_file_is_pointed_out(tmp_path, log):
+    assert load(tmp_path, "\n").training.steps == 10000
+    assert "job.toml is empty" in log.text
+
+
 def test_false_in_quotes_is_false(tmp_path):
     assert load(tmp_path, 'checkpoint.enable = "false"').checkpoint.enable is False
 
@@ -96,6 +101,7 @@ def test_false_in_quotes_is_false(tmp_path):
         ('compile.enable = "maybe"', "", 'compile.enable = "maybe" is not valid'),
         ("[[data.sources]]\nweight = 2", "", "data.sources.0.path"),
         ("[training\nsteps = 3", "", "job.toml cannot be read as TOML"),
+        ("\ntraining.steps =\xa03", "", r"Correct the line 'training.steps =\xa03'."),
         (CLEAN.encode("utf-16"), "", "Save it as UTF-8."),
         ("", "--training.steps", "it is not a switch, and needs a value"),
         ("", "--training.steps 1 2", "--training.steps takes one value, and got 2"),
@@ -173,9 +179,13 @@ def test_the_reference_script_finds_and_mends_stale_files(tmp_path, monkeypatch)
     assert page.read_text() == f"Prose.\n{script.MARK}{reference_tables()}"
 
 
-def test_config_prints_only_toml_and_does_not_import_torch():
+def test_config_prints_only_toml_in_any_locale_and_does_not_import_torch(tmp_path):
+    (old := tmp_path / "old.toml").write_text('job.description = "Zoë"\ntraining.batch_size = 3', encoding="utf-8")
     program = (sys.executable, "-X", "importtime", "-m", "titanlite")
-    done = titanlite("config --training.batch_size 3 --optimizer.fused", program=program)
+    done = titanlite(
+        "config --optimizer.fused --job.config_file", old, program=program, env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert tomli.loads(done.stdout)["job"]["description"] == "Zoë"
     assert tomli.loads(done.stdout)["training"]["local_batch_size"] == 3
     assert "optimizer.fused is not needed" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

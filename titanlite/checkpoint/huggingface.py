@@ -85,13 +85,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def shape_from_json(table: dict[str, Any], where: str) -> Shape:
     """It reads both transformers 4's rope_scaling and 5's rope_parameters."""
-    kind = table.get("model_type")
+    kind = str(table.get("model_type"))
     if kind not in CLASSES or table.get("architectures") not in (None, [CLASSES[kind]]):
         raise ConfigError(
             f'{where} has model_type = "{kind}" and architectures = {json.dumps(table.get("architectures"))}, which '
             f"is not implemented. Use a {either(CLASSES.values())}."
         )
     rope = table.get("rope_scaling") or table.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise ConfigError(f"{where} has a rope_scaling or rope_parameters that is not a table. Correct it.")
     rope = rope.get("full_attention", rope)
     table = table | {"rope_type": rope.get("type")} | rope
     table = {key: value for key, value in table.items() if value is not None}
@@ -110,6 +112,8 @@ def shape_from_json(table: dict[str, Any], where: str) -> Shape:
         faults = "; ".join(f"{each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())
         raise ConfigError(f"{where} is not valid ({faults}). Correct it, or download it again.") from None
     keys["n_kv_heads"] = keys["n_kv_heads"] or keys["n_heads"]
+    if keys["n_heads"] % keys["n_kv_heads"]:
+        raise ConfigError(f"{where} has num_key_value_heads = {keys['n_kv_heads']}, which must divide the heads.")
     keys["head_dim"] = keys["head_dim"] or (128 if kind == "qwen3" else keys["dim"] // keys["n_heads"])
     return Shape(**keys, qkv_bias=kind == "qwen2", qk_norm=kind == "qwen3")
 

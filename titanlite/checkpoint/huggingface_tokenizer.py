@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,6 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, model_type: str) -> None
     if isinstance(tokenizer, JsonTokenizer):
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         settings = {key: value for file in tokenizer.files[1:] for key, value in read_json(file).items()}
-        if (template := tokenizer.files[0].with_name("chat_template.jinja")).is_file():
-            shutil.copyfile(template, folder / template.name)
     elif isinstance(tokenizer, SentencePieceTokenizer):
         backend = _sentencepiece(tokenizer)
     elif isinstance(tokenizer, TiktokenTokenizer):

@@ -36,6 +36,7 @@ class Pretrained:
     tokenizer_path: str | None  # None if it does not say which tokenizer it learnt
     read: Callable[[dict[str, Tensor]], None]
     config: Config | None = None  # of the run, for a checkpoint
+    global_batch: int = 0  # of that run
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # generation_config.json
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
@@ -82,7 +83,9 @@ def open_pretrained(name: str | Path) -> Pretrained:
 def from_checkpoint(saved: Saved) -> Pretrained:
     unknown = saved.config.model.tokenizer_path is None and _are_token_ids(_training_data(saved.config))
     tokenizer = None if unknown else saved.tokenizer_path
-    return Pretrained(str(saved.path), saved.shape, tokenizer, saved.load_weights, saved.config)
+    return Pretrained(
+        str(saved.path), saved.shape, tokenizer, saved.load_weights, saved.config, saved.state["global_batch"]
+    )
 
 
 def _training_data(config: Config) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import time
@@ -27,6 +28,8 @@ def main(argv: list[str] | None = None) -> None:
     if command in ("-h", "--help"):
         print("usage: titanlite COMMAND [--help]\n", *(f"  {k:<10}{v}" for k, v in COMMANDS.items()), sep="\n")
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # TOML and samples are UTF-8 in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     start_logging(to_stdout=command == "train")
     try:
         if command not in COMMANDS:

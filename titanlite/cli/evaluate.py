@@ -8,9 +8,7 @@ from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
 from titanlite.shims.noise import silence_libraries
 
-_LENGTHS = ("training.seq_len", "training.local_batch_size", "validation.seq_len", "validation.local_batch_size")
 _PLACES = ("training.dataset", "training.dataset_path", "data.sources")
-_PLACES_TO_SCORE = ("validation.dataset", "validation.dataset_path")
 
 
 def main(argv: list[str]) -> None:
@@ -28,29 +26,28 @@ def main(argv: list[str]) -> None:
     from titanlite.evaluation import evaluate
     from titanlite.parallel.world import disconnect
 
-    model = open_pretrained(name)
+    model, given = open_pretrained(name), _flat(config.model_dump(exclude_unset=True))
     if model.config and not config.job.config_file:
-        config = _inherit(config, model.config)
+        config = config.replace(_inherited(model.config, given) | given)
+    held_out = config.validation.dataset or config.validation.fraction or config.validation.split
+    if any(flag.startswith("--training.dataset") for flag in flags) and not held_out:
+        place = config.training.dataset_path or config.training.dataset  # it can only mean the data to score
+        config = config.replace({"validation.dataset": "c4_validation" if place == "c4" else place})
     if score := evaluate(config, model):
         loss, tokens = score
         print(f"loss: {loss:.6f}  perplexity: {math.inf if loss > 700 else math.exp(loss):.4f}  tokens: {tokens}")
     disconnect()
 
 
-def _inherit(config: Config, run: Config) -> Config:
+def _flat(table: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()}
+
+
+def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint is scored as its run validated it, except where a flag says otherwise."""
-
-    def flat(table: dict[str, Any]) -> dict[str, Any]:
-        return {f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()}
-
-    given, kept = (
-        flat(config.model_dump(exclude_unset=True)),
-        [*_LENGTHS, "model.document_masking", "data.separator_id"],
-    )
-    if not given.keys() & {*_PLACES, *_PLACES_TO_SCORE}:
+    kept = ["training.seq_len", "training.local_batch_size", "model.document_masking", "data.separator_id"]
+    if not given.keys() & {*_PLACES, "validation.dataset", "validation.dataset_path"}:
         kept += [*_PLACES, "data.", "validation."]
-    if "training.seq_len" in given:
-        given.setdefault("validation.seq_len", None)
-    return config.replace(
-        {key: each for key, each in flat(run.model_dump()).items() if key.startswith(tuple(kept))} | given
-    )
+    # These would outrank the same keys of [training] among the flags.
+    outranking = {key.replace("training.", "validation.") for key in given}
+    return {k: v for k, v in _flat(run.model_dump()).items() if k.startswith(tuple(kept)) and k not in outranking}

@@ -76,11 +76,17 @@ def _read_file(path: Path) -> list[tuple[str, Any]]:
         ]
 
     try:
-        return flatten("", tomli.loads(path.read_text(encoding="utf-8-sig")))
+        pairs = flatten("", tomli.loads(text := path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    except (tomli.TOMLDecodeError, OSError) as error:
-        raise ConfigError(f"{path} cannot be read as TOML: {error}") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    except tomli.TOMLDecodeError as error:
+        line = text.split("\n")[error.lineno - 1][:200]  # its repr shows invisible characters
+        raise ConfigError(f"{path} cannot be read as TOML: {error}. Correct the line {line!r}.") from None
+    if not pairs:
+        logger.warning("%s is empty, so every key that no flag sets has its default.", path)
+    return pairs
 
 
 def _parse_flags(argv: list[str], problems: list[str]) -> list[tuple[str, Any]]:
