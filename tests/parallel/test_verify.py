@@ -78,6 +78,9 @@ def test_shrinking_keeps_every_feature():
     config = load_config(
         words(
             "--job.config_file llama3_405b --parallelism.context_parallel_degree 2 --optimizer.name Muon",
+            "--parallelism.data_parallel_replicate_degree 1 --parallelism.tensor_parallel_degree 8",
+            "--parallelism.pipeline_parallel_degree 4 --parallelism.pipeline_parallel_schedule Interleaved1F1B",
+            "--training.local_batch_size 8 --activation_checkpoint.mode full",
             "--float8.recipe_name rowwise --float8.filter_fqns attention.wk,layers.125.feed_forward.w2",
             "--training.global_batch_size 1024 --model.qk_norm",
         )

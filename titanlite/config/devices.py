@@ -57,7 +57,7 @@ def parse_device(text: str) -> Device:
         if not 0 < figures[key] <= (1 if key == "sustained" else 1e6):
             wanted = {"sustained": "share, up to 1", "per_host": "whole number"}.get(key, "number, up to a million")
             raise ConfigError(f'--device has "{item}". Give {key} a positive {wanted}.')
-    if name and (known := find_device(name)):
+    if known := next((each for key, each in DEVICES.items() if name == key or (name,) == each.words), None):
         return replace(known, **figures)
     if name or not {"memory_gib", "bf16_tflops"} <= set(figures):
         raise ConfigError(

@@ -9,7 +9,7 @@ from titanlite.float8.selection import AUTO_FILTER
 from titanlite.planning.job import Job, as_flags, make_job, vary
 from titanlite.planning.speed import estimate_speed
 
-WORTHWHILE = 1.05  # a smaller gain is within the estimate's error, and does not repay a change of numerics
+WORTHWHILE = 1.1  # a smaller gain is within the estimate's error, and does not repay a change of numerics
 
 
 class Advice(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.planning import activations
 from titanlite.planning.job import Job, Stage
 
@@ -135,15 +136,20 @@ def _piped(job: Job, rank: int, saved: dict[str, float]) -> Iterator[_Moment]:
     waiting = [stage.head * (4 * job.table + stream * job.layout.tensor) for stage in stages]
     held, losses = (sum(n * size for n, size in zip(chunks, sizes, strict=True)) for sizes in (each, waiting))
     scratch = max(activations.working(job, stage.blocks[-1]) for stage in stages) + width * job.block / 4
-    steady = sum(chunks) < count * len(stages)  # some forward comes after a backward
-    grown = shards + steady * whole
-    yield _Moment(grown, held + scratch, losses - waiting[-1], buffers)
-    yield _Moment(shards + whole, held - each[-1] + scratch, losses - waiting[-1], buffers)
-    if stages[-1].head or stages[0].head:
-        yield _Moment(grown, held, losses - max(waiting) + activations.loss(job), buffers)
-    unit = max(job.block, bool(tables) * job.table)
-    yield _Moment(shards + whole + width * unit, held - min(each), losses - max(waiting), buffers)
-    yield _Moment(shards + whole, 0, 0, buffers + unit * (4 - width + 4 / job.shards + 4 * (job.shards == 1)))
+    if job.config.parallelism.pipeline_parallel_schedule in ZERO_BUBBLE:
+        # Each matmul's output gradient waits too, for the half of backward that forms the weights' gradients.
+        outputs = sum(rows for rows, _ in job.linears.values())
+        held += job.layout.pipeline / 2 * blocks / len(stages) * job.tokens * width * outputs
+    # Unless every forward comes before the first backward, the gradients are there all along.
+    steady = sum(chunks) < count * len(stages)
+    first = whole if steady else 4 * (len(stages[-1].blocks) * job.block + stages[-1].head * job.table)
+    if any(stage.head for stage in stages):
+        yield _Moment(shards + steady * whole, held, losses - max(waiting) + activations.loss(job), buffers)
+    unit, others = max(job.block, bool(tables) * job.table), losses - max(waiting)
+    yield _Moment(shards + steady * whole, held + scratch, others, buffers)
+    yield _Moment(shards + first, held - each[-1] + scratch, others, buffers)
+    yield _Moment(shards + whole + width * unit, (held if steady else chunks[0] * each[0]) - each[0], others, buffers)
+    yield _Moment(shards + whole, 0, 0, buffers + unit * (4 - width + 4 * (job.shards == 1)))
 
 
 def _chunks_in_flight(job: Job, rank: int) -> list[int]:

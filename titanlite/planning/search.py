@@ -116,8 +116,9 @@ class Search:
         data, training, pp = world_size // math.prod(split), self.config.training, split.pipeline
         overlapped = self.config.parallelism.enable_async_tensor_parallel and split.tensor > 1
         sizes = [n for n in _divisors(share) if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context]
+        copies = [n for n in _divisors(data) if n == 1 or (data // n).bit_count() == 1]  # replicas of 2, 4, 8... shards
         schedules = ["1F1B", "Interleaved1F1B"] if pp > 1 else [None]
-        for replicate, size, schedule in itertools.product(_divisors(data), sizes, schedules):
+        for replicate, size, schedule in itertools.product(copies, sizes, schedules):
             least = 8 * self.shape.parameters * replicate / world_size  # weights and gradients alone
             if replicate > 1 and least / GIB > self.room and not training.enable_cpu_offload:
                 return

@@ -1,0 +1,146 @@
+"""The estimates against what the real trainer holds and sends, and the tracker against torch's allocator."""
+
+import json
+import multiprocessing
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import ROOT, tiny, titanlite, words
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_leaves
+
+from titanlite.config import load_config, model_shape
+from titanlite.config.devices import DEVICES
+from titanlite.dry_run import dry_run, trace_step
+from titanlite.parallel.layout import resolve_layout
+from titanlite.planning.job import Job, make_job
+from titanlite.planning.memory import GIB, estimate_ranks
+from titanlite.planning.traffic import traffic
+from titanlite.shims.distributed import resolve_group
+from titanlite.shims.noise import silence_libraries
+from titanlite.shims.tracking import track_memory
+
+CHECK = (sys.executable, str(ROOT / "scripts/check_memory_model.py"))
+BASE = "--model.flavor 8B --model.n_layers 2 --training.seq_len 8192 --training.local_batch_size 1"
+TP, CP, PP = (f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline"))
+FULL = "--activation_checkpoint.mode full"
+SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
+INTERLEAVED = "--parallelism.pipeline_parallel_schedule Interleaved1F1B"
+THREE_PASSES = "--training.global_batch_size 24"
+CASES = [
+    (1, "--training.global_batch_size 2"),
+    (8, f"{SELECTIVE} op"),
+    (8, f"--model.flavor 1B {SELECTIVE} 2 {THREE_PASSES} --parallelism.data_parallel_replicate_degree 2"),
+    (8, f"{FULL} {THREE_PASSES} --training.gather_once_per_step --training.reduce_once_per_step"),
+    (8, f"{FULL} --training.enable_cpu_offload --parallelism.fsdp_reshard_after_forward never"),
+    (8, "--model.name qwen3 --optimizer.name Muon --optimizer.moment_dtype bfloat16"),
+    (8, f"{TP} 2 {CP} 2 {FULL} --training.local_batch_size 4"),
+    (8, f"{TP} 4 {SELECTIVE} lean --float8.enable --float8.enable_fsdp_float8_all_gather"),
+    (32, f"{CP} 16 --training.seq_len 65536"),
+    (4, f"{PP} 2 --training.local_batch_size 4"),
+    (4, f"{PP} 2 --training.local_batch_size 4 --model.n_layers 4 {INTERLEAVED} {FULL}"),
+]
+
+
+def in_a_new_process(function, *arguments):
+    """A fake process group, and code compiled for it, must not outlive the test."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class Wire(TorchDispatchMode):
+    """The bytes that this rank would send, by axis. Where two axes have the same ranks, the operator tells."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.sent = layout, Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented
+        result, name, layout = function(*args, **kwargs or {}), str(function), self.layout
+        if "c10d" not in name or any(each in name for each in ("wait", "wrap", "recv")):
+            return result
+        size = max(each.numel() * each.element_size() for each in tree_leaves((args, result)) if torch.is_tensor(each))
+        if "send" in name:
+            self.sent["pipeline"] += size
+            return result
+        boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+        group = resolve_group(args[-1]) if boxed is None else dist.ProcessGroup.unbox(boxed)
+        ranks = dist.get_process_group_ranks(group)
+        if "all_to_all_single" in name:
+            axis = "context"
+        elif layout.tensor > 1 and ranks == list(range(ranks[0], ranks[0] + layout.tensor)):
+            axis = "tensor"
+        else:
+            axis = "replicate" if "allreduce" in name and layout.replicate > 1 else "shard"
+        self.sent[axis] += size * (len(ranks) - 1) / len(ranks) * (2 if "allreduce" in name else 1)
+        return result
+
+
+def trace_cases():
+    silence_libraries()
+    results = []
+    for size, flags in CASES:
+        config = load_config(words(BASE, flags))
+        job, rank = make_job(config, model_shape(config.model), size), config.parallelism.pipeline_parallel_degree - 1
+        with Wire(job.layout) as wire:
+            results.append((dry_run(config, job.shape, job.layout, rank), wire.sent))
+    return results
+
+
+def test_estimates_match_traced_steps():
+    for (size, flags), (peak, sent) in zip(CASES, in_a_new_process(trace_cases), strict=True):
+        config = load_config(words(BASE, flags))
+        job = make_job(config, model_shape(config.model), size)
+        assert estimate_ranks(job)[-1].total == pytest.approx(peak / GIB, rel=0.1), flags
+        for axis, expected in traffic(job, job.ranks[-1], DEVICES["h100-80gb"]).items():
+            assert expected.sent == pytest.approx(sent[axis], rel=0.05, abs=2**20), (axis, flags)
+
+
+def test_the_tracker_follows_views_resizing_and_freeing():
+    with track_memory() as tracker:
+        first = torch.zeros(1000)
+        view = first[10:].view(-1, 10)
+        del first
+        second = torch.zeros(500, dtype=torch.float64)
+        ignored = tracker.identify([second])
+        torch.empty(10**6, device="meta")
+        view.untyped_storage().resize_(0)
+        del second
+        view.untyped_storage().resize_(6000)
+    assert (tracker.peak(), tracker.peak(ignoring=ignored)) == (8000, 6000)
+
+
+def test_a_real_step_against_the_allocator_and_the_estimate():
+    config = tiny("--model.dim 128 --model.ffn_dim 512 --training.seq_len 256 --training.local_batch_size 4")
+    shape = model_shape(config.model)
+    layout = resolve_layout(config, shape, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        tracked = trace_step(config, shape, layout)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    allocated = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0)
+    assert tracked == pytest.approx(allocated.max().item(), rel=0.03)
+    assert estimate_ranks(Job(config, shape, layout, on_gpu=False))[0].total == pytest.approx(tracked / GIB, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("llama3_70b", 256), pytest.param("llama3_405b", 512, marks=pytest.mark.slow)]
+)
+def test_a_dry_run_of_a_shipped_config(name, size):
+    plan = json.loads(titanlite(f"plan --job.config_file {name} --world-size {size} --dry-run --json").stdout)
+    assert plan["fits"] and plan["memory_gib"]["total"] == pytest.approx(plan["traced_gib"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_memory_model_holds_in_every_case():
+    assert titanlite(program=CHECK).stdout.count("%") >= 12
+
+
+@pytest.mark.gpu
+def test_the_estimate_matches_a_gpus_peak():
+    assert "| GPU |" in titanlite("--real --job.config_file qwen3_0.6b --model.n_layers 4", program=CHECK).stdout
