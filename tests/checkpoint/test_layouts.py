@@ -2,14 +2,16 @@
 
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 from harness import token_file
 from runs import flip, listing, losses, poison, run
 
-from titanlite.errors import RunError
+from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.spawn import run_ranks
+from titanlite.shims.launcher import fresh_store
 
 TP, CP, PP = (f"--parallelism.{kind}_parallel_degree 2" for kind in ("tensor", "context", "pipeline"))
 HSDP = "--parallelism.data_parallel_replicate_degree 2"
@@ -73,6 +75,10 @@ def faults_on_one_rank(root):
     with pytest.raises(RunError) as error:
         run(root / "run", ASYNC, before_step=break_disk)
     found["unsaved"], found["left"] = str(error.value), listing(root / "run")
+    with pytest.raises(ConfigError, match=r"different checkpoints \(none or step-4\)"):
+        run(root / ("run" if rank == 0 else "elsewhere"))
+    with pytest.raises(RunError, match="every host must share this folder"):
+        run(root / f"host-{rank}")
     run(root / "run", "--checkpoint.last_save_model_only --checkpoint.last_save_in_hf")
     return found
 
@@ -85,6 +91,26 @@ def test_a_fault_on_one_rank_is_met_by_all(out, unbroken):
         assert found["left"][:2] == ["step-2", "step-4"] and found["left"][2].startswith("superseded")
     assert losses(out) == pytest.approx(unbroken, abs=1e-5)
     assert {"hf-6", "step-6", "weights-6"} < set(listing(out))
+
+
+def two_attempts(port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    rank, found = dist.get_rank(), []
+    for attempt in range(2):
+        kept = next(dist.rendezvous("env://"))[0]
+        kept.add("titanlite/tickets", 1)  # a rank that died on its way in
+        fresh = fresh_store(timedelta(minutes=5))["store"]
+        found.append([store.check([f"address {rank}"]) for store in (kept, fresh)])
+        for store in (kept, fresh):
+            store.set(f"address {rank}", str(attempt))
+        assert fresh.get(f"address {1 - rank}") == str(attempt).encode()
+        dist.barrier()
+    return found
+
+
+def test_restarted_ranks_do_not_find_the_last_attempts_addresses():
+    torchruns = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert run_ranks(2, two_attempts, torchruns.port) == [[[False, False], [True, False]]] * 2
 
 
 def test_float8_and_recomputation_can_be_switched(out, unbroken):

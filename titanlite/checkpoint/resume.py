@@ -121,9 +121,12 @@ class Start:
                     saved.load(named_tensors(weights, {} if "optimizer" in self._left_out(saved) else optimizer))
             except Damaged as damaged:
                 fault = damaged.cause
-            steps, faults = zip(*_from_all_ranks((saved and saved.step, fault)), strict=True)
-            if len(set(steps)) > 1:
-                raise ConfigError(f"The ranks see different checkpoints in {self.folder}. All hosts must share it.")
+            origin = saved.path.name if saved else self.pretrained.name if self.pretrained else "none"
+            origins, faults = zip(*_from_all_ranks((origin, fault)), strict=True)
+            if len(seen := sorted(set(origins))) > 1:
+                raise ConfigError(
+                    f"The ranks see different checkpoints ({either(seen)}). All hosts must share {self.folder}."
+                )
             if saved is None or not any(faults):
                 return saved
             damage = Damaged(saved.path, next(filter(None, faults)))

@@ -109,7 +109,7 @@ class Saver:
     def _write(self, name: str, pieces: Iterable[Any], metadata: Any, state: dict[str, Any]) -> None:
         partial, shard, started = self._partial(name), f"__{self.rank}_0.distcp", time.monotonic()
         try:
-            partial.mkdir(exist_ok=True)
+            partial.mkdir(parents=True, exist_ok=True)
             places = dcp.write_pieces(partial / shard, _finite(pieces))
             outcome: Any = (shard, (partial / shard).stat().st_size, places, state["data"])
         except (OSError, ValueError) as error:

@@ -46,13 +46,15 @@ def launch(flags: list[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from titanlite.shims.launcher import pass_signals_on
+    from titanlite.shims.launcher import allow_hosts_to_rejoin, pass_signals_on
 
     ranks = _count("NGPU", torch.cuda.device_count() or 1)
     if ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # a failing rank has said why
     pass_signals_on(SIGNALS)
+    if _count("NNODES", 1) > 1:
+        allow_hosts_to_rejoin()
     try:
         torchrun.run(
             torchrun.parse_args([*options, "--nproc-per-node", str(ranks), "-m", "titanlite", "train", *flags])
@@ -65,7 +67,7 @@ def launch(flags: list[str]) -> None:
         sys.exit(failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode)
     except (RendezvousError, torch.distributed.DistError) as error:
         raise RunError(
-            f"The hosts could not meet: {error or type(error).__name__} Check that every host runs the same "
+            f"The hosts could not meet: {str(error) or type(error).__name__} Check that every host runs the same "
             "command, with the same NNODES, RDZV_ENDPOINT and RDZV_ID."
         ) from None
 

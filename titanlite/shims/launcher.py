@@ -38,6 +38,11 @@ def pass_signals_on(signals: Sequence[int]) -> None:
     SubprocessContext._start = start_ranks  # type: ignore[method-assign,assignment]
 
 
+def allow_hosts_to_rejoin() -> None:
+    """A launcher announces its store only in its first round, so a host that came back would wait for it in vain."""
+    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+
+
 def fresh_store(timeout: timedelta) -> dict[str, Any]:
     """Arguments for init_process_group, with a store that no earlier attempt has written to.
 
