@@ -1,7 +1,7 @@
 """Holds the planner's memory estimate to measurement, and exits with 1 if it is off by more than 10%.
 
-python scripts/check_memory_model.py                                 # the cases below, on the CPU
-python scripts/check_memory_model.py --real --world-size 8 [flags]   # one job, really run, on GPUs if there are any
+python scripts/check_memory_model.py                                    # the cases below, on the CPU
+python scripts/check_memory_model.py --measure --world-size 8 [flags]   # one real job, on GPUs if there are any
 """
 
 import argparse
@@ -131,13 +131,13 @@ def show(case: str, size: int, tensors: str, estimate: float, peak: float) -> bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--real", action="store_true", help="run the job that the other flags describe")
+    parser.add_argument("--measure", action="store_true", help="run the job that the other flags describe")
     parser.add_argument("--world-size", type=int, default=1, help="its number of ranks")
     options, flags = parser.parse_known_args()
-    if flags and not options.real:
-        parser.error("config flags need --real")
+    if flags and not options.measure:
+        parser.error("config flags need --measure")
     print("| job | ranks | tensors | estimate, GiB | measured, GiB | error |\n|---|--:|---|--:|--:|--:|")
-    if options.real:
+    if options.measure:
         size, gpus = options.world_size, torch.cuda.is_available()
         close = [show(" ".join(flags), size, "GPU" if gpus else "real", *for_real(size, flags, gpus=gpus))]
     else:

@@ -143,4 +143,4 @@ def test_the_memory_model_holds_in_every_case():
 
 @pytest.mark.gpu
 def test_the_estimate_matches_a_gpus_peak():
-    assert "| GPU |" in titanlite("--real --job.config_file qwen3_0.6b --model.n_layers 4", program=CHECK).stdout
+    assert "| GPU |" in titanlite("--measure --job.config_file qwen3_0.6b --model.n_layers 4", program=CHECK).stdout

@@ -36,7 +36,7 @@ class _Moment(NamedTuple):
 
 def usable_gib(capacity_gib: float) -> float:
     """What tensors may take, after an allowance for fragmentation and for CUDA's and NCCL's own memory."""
-    return 0.95 * capacity_gib - 2
+    return max(0, 0.95 * capacity_gib - 2)
 
 
 def estimate_ranks(job: Job) -> list[Estimate]:

@@ -19,10 +19,9 @@ MOST_STAGES = 32
 MOST_TOKENS = 2**17  # in a microbatch of several sequences
 CHECKPOINTING: list[Changes] = [  # from the fastest to the leanest
     {"activation_checkpoint.mode": "none"},
-    *(
-        {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": option}
-        for option in ("op", "2", "lean")
-    ),
+    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"},
+    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "2"},
+    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "lean"},
     {"activation_checkpoint.mode": "full"},
 ]
 
