@@ -4,7 +4,10 @@ import collections
 import gzip
 import io
 import itertools
+import re
+import shutil
 import socket
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data_helpers import corpus, documents, held_out_rows, jsonl, mixture, packed, run, unpacked, write
+from harness import TINY, metrics, titanlite
 from hub_server import Hub
 
 from titanlite.data import hub as client
@@ -217,3 +221,18 @@ def test_a_fraction_of_a_stream_is_held_out_and_downloaded_once(hub):
     trained = read(run(data, 20)[0], 1)[0][: 200 - len(held)]
     assert 25 < len(held) < 55 and collections.Counter(held + trained) == collections.Counter(texts)
     assert held_out_rows(corpus(*flags, "--validation.samples 3"), ranks=2) == sorted(rows[:3].tolist())
+
+
+@pytest.mark.slow
+def test_a_run_on_a_failing_stream_resumes_on_two_ranks_with_the_same_losses(hub, tmp_path):
+    flags = TINY, "--training.global_batch_size 8 --checkpoint.enable --checkpoint.interval 2 --data.lanes 4"
+    flags += "--training.dataset", publish(hub, documents(200), 3, "parquet"), "--job.dump_folder", tmp_path / "run"
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NGPU": "2"}
+    titanlite("train", *flags, env=env)
+    expected = metrics(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / "checkpoint" / "step-4")
+    hub.faults = iter(["cut", None, "drop", None, 503])
+    done = titanlite(*flags, program=(sys.executable, "-m", "titanlite.cli.launch"), env=env)
+    assert re.findall(r"step: +(\d+) +loss", done.stdout) == ["3", "4"] and next(hub.faults, "used") == "used"
+    assert metrics(tmp_path / "run") == pytest.approx(expected, rel=1e-5)
