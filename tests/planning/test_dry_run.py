@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -128,9 +129,14 @@ def test_a_real_step_against_the_allocator_and_the_estimate():
     assert estimate_ranks(Job(config, shape, layout, on_gpu=False))[0].total == pytest.approx(tracked / GIB, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("llama3_70b", 256), pytest.param("llama3_405b", 512, marks=pytest.mark.slow)]
-)
+def test_the_command_traces_a_compiled_step():
+    printed = titanlite("plan --job.config_file llama3_70b --model.n_layers 4 --world-size 256 --dry-run").stdout
+    estimate, traced = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("total", "in a dry run"))
+    assert estimate == pytest.approx(traced, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("llama3_70b", 256), ("llama3_405b", 512)])
 def test_a_dry_run_of_a_shipped_config(name, size):
     plan = json.loads(titanlite(f"plan --job.config_file {name} --world-size {size} --dry-run --json").stdout)
     assert plan["fits"] and plan["memory_gib"]["total"] == pytest.approx(plan["traced_gib"], rel=0.1)
