@@ -33,6 +33,10 @@ from titanlite.stopping import Reason, Stopper
 
 
 class Trainer:
+    reporter: Reporter
+    saver: Saver | None
+    _saved: int | None  # the step of the newest checkpoint
+
     def __init__(self, config: Config) -> None:
         with contextlib.ExitStack() as resources:
             self._set_up(config, resources)

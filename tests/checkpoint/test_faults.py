@@ -102,6 +102,14 @@ def test_loading_runs_no_code(copy, tmp_path, kind):
     assert not marker.exists()
 
 
+def test_a_warm_start_imports_only_what_the_user_names(out, tmp_path):
+    block = "--model.block titanlite.models:Block --training.steps 1"
+    run(tmp_path / "theirs", block)
+    with pytest.raises(ConfigError, match=r'trained with model.block = "titanlite.models:Block"'):
+        run(out, "--checkpoint.initial_load_path", tmp_path / "theirs")
+    assert run(out, block, "--checkpoint.initial_load_path", tmp_path / "theirs").step == 1
+
+
 def test_between_any_two_file_operations_every_visible_checkpoint_is_whole(copy, monkeypatch):
     """What a kill would leave, through a save, setting later checkpoints aside, and retention."""
     seen = []

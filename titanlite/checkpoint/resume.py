@@ -62,6 +62,9 @@ class Start:
         self.config, self.shape = (
             adopt(config, self.pretrained) if self.pretrained else (config, model_shape(config.model))
         )
+        for key in ("block", "converters"):  # they name code to run, and only the user may do that
+            if (code := getattr(self.config.model, key)) != getattr(config.model, key):
+                raise ConfigError(f"{source} was trained with model.{key} = {json.dumps(code)}. Set that key too.")
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
         elif source and not self.saved and not settings.initial_load_model_only:
