@@ -36,11 +36,14 @@ def fake_tensors() -> Iterator[None]:
 
     Python keeps that code loaded, so the process cannot run the same graphs for real afterwards.
     """
-    rms_norm = F.rms_norm
+    rms_norm, addmm = F.rms_norm, torch.addmm
 
     def fused_norm(x: Tensor, shape: Any, weight: Tensor, eps: float) -> Tensor:
         # A GPU's kernel keeps only its input, as this product does. The CPU's keeps float32 copies too.
         return rms_norm(x, shape, weight, eps) if torch.compiler.is_compiling() else x * weight
+
+    def widening_addmm(*args: Any, **kwargs: Any) -> Tensor:  # on 2.11 its fake form mistakes out_dtype for beta
+        return kwargs["out"] if {"out", "out_dtype"} <= kwargs.keys() else addmm(*args, **kwargs)
 
     def reinterpret(x: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
         return x.as_strided(size, stride, x.storage_offset() + offset).detach()
@@ -48,6 +51,7 @@ def fake_tensors() -> Iterator[None]:
     with (
         mock.patch.object(F, "rms_norm", fused_norm),
         mock.patch.object(FakeTensor, "is_cpu", False),  # the head then takes a GPU's path
+        mock.patch.object(torch, "addmm", widening_addmm),
         mock.patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
         mock.patch.object(extern_kernels, "_scaled_mm", lambda *_, out, **__: out),  # it has no fake form
         mock.patch.object(torch._C._dynamo.guards, "_reinterpret_tensor", reinterpret),
