@@ -228,6 +228,11 @@ def test_planning_needs_no_torch():
         assert expected in printed
 
 
+def test_a_traced_peak_overrules_the_estimate(plan, monkeypatch):
+    monkeypatch.setattr("titanlite.dry_run.dry_run", lambda *_: 100 * GIB)  # as a block of the user's own may cause
+    assert plan("")["fits"] and not plan("--dry-run")["fits"]
+
+
 def test_the_trainers_lines(log, monkeypatch):
     config, cpu = tiny(), torch.device("cpu")
     shape = model_shape(config.model)

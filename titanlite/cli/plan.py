@@ -54,6 +54,7 @@ def main(argv: list[str]) -> None:
         from titanlite.dry_run import dry_run
 
         plan["traced_gib"] = dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
+        plan["fits"] = plan["traced_gib"] <= plan["usable_gib"]
     print(json.dumps(plan, indent=2) if options.json else render(plan, job))
 
 
