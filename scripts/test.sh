@@ -4,4 +4,5 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 use_environment dev
 cd "$ROOT"
-exec "$PYTHON" -m pytest "$@"
+# Each worker and rank gets one thread: threads that spin while they wait would starve the others.
+OMP_NUM_THREADS=1 exec "$PYTHON" -m pytest --numprocesses auto --maxprocesses 4 "$@"

@@ -1,0 +1,1 @@
+"""The benchmark's work, and one timed run of it in each trainer."""

@@ -1,0 +1,90 @@
+"""What only a GPU can show. Run with --gpu. With TITANLITE_TOY=1 they run on a CPU, to find typos beforehand."""
+
+import os
+
+import pytest
+import torch
+from flags import case
+from harness import build, metrics, random_rows, step, titanlite
+
+from titanlite.config import model_shape
+from titanlite.models import Decoder
+
+pytestmark = pytest.mark.gpu
+TOY = bool(os.environ.get("TITANLITE_TOY"))
+SIZE = "--model.dim 256 --model.head_dim 64 --model.ffn_dim 512 --model.vocab_size 1024 --training.seq_len 256"
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2 and not TOY, reason="needs two GPUs")
+
+
+def test_there_is_a_gpu():
+    assert torch.cuda.is_available() != TOY
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("qwen2", 1e-4),
+        ("bf16 qwen3 op", 0.05),
+        ("bf16 compile qwen3 op once accumulate", 0.05),
+        ("bf16 compile documents op", 0.05),
+        ("bf16 compile tensorwise head8 op once accumulate", 0.25),
+        ("bf16 compile rowwise full", 0.25),
+        ("bf16 compile gw_hp lean qwen2", 0.25),
+    ],
+)
+def test_gradients_equal_the_cpus_in_float32(name, tolerance):
+    from titanlite.parallel.runner import Runner
+    from titanlite.parallel.world import World
+
+    torch.compiler.reset()
+    config = case(name, "--training.mixed_precision_param float32" * ("bf16" not in name), SIZE)
+    engine = build(config)
+    reference = Decoder(model_shape(config.model), document_masking=config.model.document_masking)
+    reference.load_state_dict(engine.parts[0].state_dict())
+    rows = random_rows(engine)
+    rows[:, 37::101] = 1  # ends of documents
+    plain = config.replace({"training.gather_once_per_step": False})
+    expected = Runner([reference], plain, World(engine.world.layout, torch.device("cpu"), meshed=False), 1).train(rows)
+    torch.testing.assert_close(engine.runner.train(rows).cpu(), expected, rtol=tolerance / 10, atol=0)
+    for (key, ours), theirs in zip(engine.parts[0].named_parameters(), reference.parameters(), strict=True):
+        assert (ours.grad.cpu() - theirs.grad).norm() <= tolerance * theirs.grad.norm(), key
+
+
+@pytest.mark.parametrize("name", ["bf16 accumulate", "bf16 muon moments16"])
+def test_a_step_never_waits_for_the_device(name):
+    engine = build(case(name, SIZE))
+    step(engine, 1)
+    if not TOY:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = step(engine, 2)
+    finally:
+        if not TOY:
+            torch.cuda.set_sync_debug_mode("default")
+    assert result.loss.isfinite()
+
+
+def test_a_run_resumes_from_a_pinned_save_with_offloading(tmp_path):
+    flags = "train --checkpoint.enable --checkpoint.async_mode async_with_pinned_mem --checkpoint.interval 2"
+    flags += " --training.enable_cpu_offload --debug.deterministic --metrics.log_freq 1 --lr_scheduler.total_steps 6"
+    flags += " --model.n_layers 2 --validation.samples 8 --profiling.enable_memory_snapshot --profiling.profile_freq 4"
+    for folder, stops in (("whole", [6]), ("resumed", [3, 6])):
+        for stop in stops:
+            titanlite(flags, f"--training.steps {stop} --job.dump_folder", tmp_path / folder)
+    assert metrics(tmp_path / "resumed") == metrics(tmp_path / "whole")
+    assert list((tmp_path / "whole" / "memory_snapshot").rglob("rank0_*"))
+
+
+@two_gpus
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--float8.recipe_name tensorwise --float8.enable_fsdp_float8_all_gather --optimizer.name Muon",
+        "--parallelism.tensor_parallel_degree 2 --parallelism.enable_async_tensor_parallel --float8.enable",
+        "--parallelism.context_parallel_degree 2 --model.document_masking",
+        "--parallelism.pipeline_parallel_degree 2",
+    ],
+)
+def test_layouts_over_nccl(flags):
+    done = titanlite("verify --world-size 2 --compile.enable", flags)
+    assert "PASSED" in done.stdout and ("on GPUs" in done.stdout) != TOY
