@@ -16,7 +16,7 @@ from titanlite.config import Shape
 from titanlite.config.schema import Optimizer as Settings
 from titanlite.models.fusion import fuse, split
 from titanlite.parallel.world import World
-from titanlite.shims.tensors import local
+from titanlite.shims.tensors import local, piece
 
 ROUND_ELEMENTS = 2**28  # what a rank owns in one round, unless a single matrix is larger
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients: five steps bring singular values near 1
@@ -95,9 +95,7 @@ class Muon:
     def _piece(self, whole: Tensor, matrix: _Matrix, rank: int) -> Tensor:
         """The view that `rank` holds: tensor parallelism splits first, then FSDP splits the rows of that."""
         shard, column = divmod(rank, self.columns)
-        part = whole.chunk(self.columns, matrix.tensor_dim)[column]
-        rows = -(-len(part) // self.shards)
-        return part[shard * rows : (shard + 1) * rows]
+        return piece(piece(whole, matrix.tensor_dim, self.columns, column), 0, self.shards, shard)
 
     def _exchange(self, sent: list[list[Tensor]], received: list[list[Tensor]]) -> None:
         """Both are indexed by the other rank."""

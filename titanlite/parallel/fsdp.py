@@ -36,7 +36,7 @@ def apply_fsdp(model: Decoder, config: Config, world: World) -> None:
                 fully_shard(table, reshard_after_forward=reshard and table is model.embedding, **options)
     fully_shard(model, reshard_after_forward=False, **options)
     for module in model.modules():
-        if isinstance(module, FSDPModule):
+        if isinstance(module, FSDPModule) and options["mesh"].size() > 1:  # alone, it would copy to divide by 1
             # Gradients are summed; the optimizer divides once, by the step's count of tokens.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -26,9 +26,18 @@ def whole(tensor: Tensor) -> Tensor:
 
 def shard_like(full: Tensor, like: Tensor) -> Tensor:
     """The values of `full` that this rank holds of `like`, with no communication."""
-    if not isinstance(like, DTensor):
-        return full
-    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
+    if isinstance(like, DTensor):
+        # A view, where distribute_tensor copies twice. Tensor parallelism, the last axis, splits first.
+        for axis, placement in reversed(list(enumerate(like.placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                full = piece(full, dim, like.device_mesh.size(axis), like.device_mesh.get_local_rank(axis))
+    return full
+
+
+def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
+    """As DTensor splits: the last pieces are short, or empty."""
+    size = -(-tensor.shape[dim] // count)
+    return tensor[(slice(None),) * dim + (slice(index * size, (index + 1) * size),)]
 
 
 def fused_adamw(
