@@ -61,7 +61,7 @@ def _modes(work: Work, *modes: str) -> dict[str, Work]:
     return {f"checkpointing {mode}": replace(work, checkpointing=mode) for mode in modes}
 
 
-_CPU = Work("llama3", 512, 4, 8, 4, 1536, 32_000, 512, 4, device="cpu", warmup=2, steps=6)
+_CPU = Work("llama3", 512, 4, 8, 4, 1536, 32_000, 512, 4, device="cpu", warmup=2, steps=4)
 _8B = Work("llama3", 4096, 8, 32, 8, 14336, 128_256, 8192, 1)
 _GPU = {
     # torchtitan's Llama cannot tie its embeddings, so neither side does.
@@ -74,8 +74,9 @@ _LLMQ = replace(
     own_flags="--optimizer.moment_dtype bfloat16 --training.gather_once_per_step",
 )
 TABLES = {
-    "cpu-32k": Table("dim 512, 4 layers, vocabulary 32,000, 4 x 512 tokens, float32", _modes(_CPU, "none", "op")),
-    "cpu-128k": Table("the same with vocabulary 128,256", _modes(replace(_CPU, vocab=128_256), "none", "op")),
+    # On a CPU everything fits, and both trainers are fastest without checkpointing.
+    "cpu-32k": Table("dim 512, 4 layers, vocabulary 32,000, 4 x 512 tokens, float32", _modes(_CPU, "none")),
+    "cpu-128k": Table("the same with vocabulary 128,256", _modes(replace(_CPU, vocab=128_256), "none")),
     **{
         f"{name}-{precision}": Table(
             f"{title}, {precision}", _modes(replace(work, float8=precision == "float8"), "none", "op")
