@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 
 from titanlite.config import load_config
 from titanlite.data import Corpus, Tokenizer, load_tokenizer, open_data
-from titanlite.data.tokenizer import cores
+from titanlite.data.tokenizer import JsonTokenizer, TiktokenTokenizer, cores
 
 CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
 
@@ -56,10 +56,11 @@ def as_tiktoken(tokenizer_json: str, path: Path) -> str:
 
 
 def library_batch(tokenizer: Any, texts: list[str]) -> object:
-    if tokenizer.kind == "json":
+    if isinstance(tokenizer, JsonTokenizer):
         return [each.ids for each in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
-    encode = tokenizer.backend.encode_ordinary_batch if tokenizer.kind == "tiktoken" else tokenizer.backend.encode
-    return encode(texts, num_threads=cores())
+    if isinstance(tokenizer, TiktokenTokenizer):
+        return tokenizer.backend.encode_ordinary_batch(texts, num_threads=cores())
+    return tokenizer.backend.encode(texts, num_threads=cores())
 
 
 def tokenizing(folder: Path) -> None:
@@ -78,10 +79,8 @@ def tokenizing(folder: Path) -> None:
             rounds.append([library, timed(partial(opened, small, tokenizer))])
             shutil.rmtree(folder / "cache")
         library, ours = np.min(rounds, axis=0)
-        clock, cpu = library / ours
-        print(
-            f"  {tokenizer.kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, {clock:.0%} of its speed ({cpu:.0%} by CPU)"
-        )
+        (clock, cpu), kind = library / ours, type(tokenizer).__name__.removesuffix("Tokenizer")
+        print(f"  {kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, {clock:.0%} of its speed ({cpu:.0%} by CPU)")
     once, tenfold = peak_megabytes(small, gpt2), peak_megabytes(large, gpt2)
     print(f"  peak memory {once:.0f} MB, and {tenfold:.0f} MB at ten times the text ({tenfold / once:.2f}x)")
 

@@ -15,11 +15,11 @@ import torch
 from titanlite.build import build_engine
 from titanlite.cli import report
 from titanlite.config import Config, Shape, load_config, model_shape
-from titanlite.dry_run import PASSES, dry_run, trace_step
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.spawn import run_ranks
 from titanlite.parallel.world import World, local_device
+from titanlite.planning.dry_run import PASSES, dry_run, trace_step
 from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks
 from titanlite.shims.noise import silence_libraries

@@ -4,11 +4,37 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
-from titanlite.config.reference import json_schema, reference_tables
+from titanlite.config.reference import describe
+from titanlite.config.schema import SECTIONS, Config
 
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- scripts/write_reference.py writes the rest of this page. -->\n"
+
+
+def reference_tables() -> str:
+    lines = []
+    for name, section in SECTIONS.items():
+        lines += [
+            "",
+            f"### [{name}]",
+            "",
+            str(section.__doc__),
+            "",
+            "| key | takes | default | meaning |",
+            "|---" * 4 + "|",
+        ]
+        for key, field in section.model_fields.items():
+            lines.append("| `{}` | {} | `{}` | {} |".format(key, *describe(field)))
+    return "\n".join(lines) + "\n"
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    for section in schema["properties"].values():
+        section.pop("default", None)  # each key states its own
+    return schema | {"title": "titanlite job"}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The two errors that the command line reports without a traceback."""
 
 import difflib
+import json
 from collections.abc import Iterable
 
 
@@ -23,6 +24,11 @@ class RunError(Exception):
     """A run that began and cannot go on, for a reason that the message states in full."""
 
     exit_status = 1
+
+
+def show(value: object) -> str:
+    """A config value as TOML would have it."""
+    return "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
 
 
 def either(choices: Iterable[object]) -> str:

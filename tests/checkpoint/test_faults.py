@@ -16,12 +16,12 @@ import torch
 from harness import metrics, tiny
 from runs import flip, listing, losses, poison, run
 
-from titanlite import stopping
 from titanlite.checkpoint import folder
 from titanlite.checkpoint.store import MANIFEST, find_checkpoint, numbered, open_checkpoint
 from titanlite.errors import ConfigError, RunError
-from titanlite.failures import explained, memory_advice
 from titanlite.parallel.spawn import run_ranks
+from titanlite.run import stopping
+from titanlite.run.failures import explained, memory_advice
 
 FILES = ["__0_0.distcp", ".metadata", "state.json", "config.toml", MANIFEST]
 DAMAGES = {"flip": flip, "cut": lambda path: os.truncate(path, path.stat().st_size // 2), "remove": Path.unlink}

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import metrics, tiny
+from harness import metrics, tiny, token_file
 from runs import listing, losses, run
 from safetensors.torch import load_file
 
-from titanlite.checkpoint.store import find_checkpoint
+from titanlite.checkpoint.pretrained import open_pretrained
+from titanlite.checkpoint.store import find_checkpoint, named_tensors
 from titanlite.config import load_config
 from titanlite.data import load_tokenizer
 from titanlite.errors import ConfigError
@@ -65,7 +66,7 @@ def test_an_async_save_holds_its_own_step_while_training_goes_on(out, finished, 
             moved_on.set()
 
     trainer = run(out, "--checkpoint.async_mode async", before_step=before_step)
-    for name, like in trainer._tensors().items():
+    for name, like in named_tensors(trainer.engine.weights(), trainer.engine.optimizer.state()).items():
         assert torch.equal(*(stored(each / "checkpoint/step-2", name, like) for each in (out, finished)))
 
 
@@ -85,6 +86,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(copy, unbroken, log):
         ("--model.n_layers 1", "model.n_layers was 2 and is 1"),
         ("--model.rope_theta 10000", "model.rope_theta was 500000.0 and is 10000.0"),
         ("--model.block titanlite.models:Block", "model.block was unset"),
+        ("--model.converters builtins:id", r"model.converters was \[\] and is"),
         ("--optimizer.name Muon", "exclude_from_loading optimizer"),
         ("--training.seq_len 16", "training.seq_len was 32 and is 16"),
         ("--checkpoint.load_step 3", "Use 2, 4 or 6"),
@@ -143,6 +145,34 @@ def test_the_optimizer_is_excluded_once(copy):
     afresh = "--checkpoint.exclude_from_loading optimizer,lr_scheduler --optimizer.name Muon"
     assert run(copy, afresh, "--training.steps 7").engine.optimizer.updates == 1
     assert run(copy, afresh, "--training.steps 8").engine.optimizer.updates == 2
+
+
+@pytest.mark.parametrize("once", ["--checkpoint.load_step 4", "--checkpoint.exclude_from_loading optimizer"])
+def test_following_advice_on_memory_repeats_nothing_that_acts_once(copy, once, log):
+    before = run(copy, once, "--training.steps 7 --training.global_batch_size -1").engine.optimizer.updates
+    frugal = "--training.reduce_once_per_step --training.gather_once_per_step --training.loss_chunk_tokens 16"
+    trainer = run(copy, once, frugal, "--data.prefetch 1 --training.steps 8")  # and it names the global batch
+    assert "after step 7" in log.text and trainer.engine.optimizer.updates == before + 1
+
+
+def test_validation_steps_count_the_global_batch_that_a_checkpoint_hands_down(copy):
+    flags = "--validation.enable --validation.steps 3 --training.global_batch_size -1 --validation.dataset"
+    held_out = run(copy, flags, token_file(copy)).corpus.held_out
+    assert sum(map(len, held_out.batches(dp_rank=0, dp_size=1))) == 3 * 4
+
+
+def test_a_run_on_token_files_claims_no_tokenizer_when_they_are_gone(out, tmp_path):
+    (tokens := tmp_path / "tokens").mkdir()
+    token_file(tokens)
+    run(out, "--training.steps 1 --training.dataset", tokens)
+    shutil.rmtree(tokens)
+    assert open_pretrained(out).tokenizer_path is None
+
+
+def test_a_tilde_in_a_folder_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = tiny("--job.dump_folder=~/run --checkpoint.folder=~/saved")
+    assert (config.job.dump_folder, config.checkpoint.folder) == (f"{tmp_path}/run", f"{tmp_path}/saved")
 
 
 def test_an_excluded_dataloader_starts_over(copy):

@@ -10,7 +10,7 @@ from harness import ROOT, titanlite
 from titanlite.cli import COMMANDS, main
 from titanlite.config import load_config, to_toml
 from titanlite.config.loading import shipped_configs
-from titanlite.config.reference import flags_help, json_schema, reference_tables
+from titanlite.config.reference import flags_help
 from titanlite.config.schema import FIELDS
 from titanlite.errors import ConfigError
 
@@ -152,18 +152,23 @@ def test_shipped_configs_load_by_name_and_point_editors_at_the_schema(tmp_path, 
         assert keys.keys() <= known["properties"].keys() and known["additionalProperties"] is False
 
 
-def test_every_key_is_described_everywhere():
-    described = {name: each.get("description") for name, each in json_schema()["$defs"]["Float8"]["properties"].items()}
+@pytest.fixture
+def script():
+    spec = importlib.util.spec_from_file_location("write_reference", ROOT / "scripts/write_reference.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_every_key_is_described_everywhere(script):
+    keys = script.json_schema()["$defs"]["Float8"]["properties"]
+    described = {name: each.get("description") for name, each in keys.items()}
     assert all(described.values()) and "recipe_name" in described
-    usage, tables = flags_help(), reference_tables()
+    usage, tables = flags_help(), script.reference_tables()
     for key, field in FIELDS.items():
         assert field.description and f"--{key} (" in usage and f"| `{key.split('.')[1]}` |" in tables
 
 
-def test_the_reference_script_finds_and_mends_stale_files(tmp_path, monkeypatch):
-    spec = importlib.util.spec_from_file_location("write_reference", ROOT / "scripts/write_reference.py")
-    script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
+def test_the_reference_script_finds_and_mends_stale_files(script, tmp_path, monkeypatch):
     for folder in ("docs", "train_configs"):
         (tmp_path / folder).mkdir()
     page = tmp_path / "docs/configuration.md"
@@ -176,7 +181,7 @@ def test_the_reference_script_finds_and_mends_stale_files(tmp_path, monkeypatch)
     for flags in ([], ["--check"]):
         monkeypatch.setattr(sys, "argv", ["write_reference.py", *flags])
         script.main()
-    assert page.read_text() == f"Prose.\n{script.MARK}{reference_tables()}"
+    assert page.read_text() == f"Prose.\n{script.MARK}{script.reference_tables()}"
 
 
 def test_config_prints_only_toml_in_any_locale_and_does_not_import_torch(tmp_path):

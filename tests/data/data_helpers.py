@@ -67,7 +67,7 @@ def run(data, steps, ranks=1, batch=8, state=None):
 
 def held_out_rows(data, ranks=1):
     """The rows that are scored, in a fixed order."""
-    shares = [list(data.validation_batches(dp_rank=rank, dp_size=ranks)) for rank in range(ranks)]
+    shares = [list(data.held_out.batches(dp_rank=rank, dp_size=ranks)) for rank in range(ranks)]
     assert len({tuple(batch.shape for batch in share) for share in shares}) == 1  # or a collective would hang
     return sorted(row.tolist() for share in shares for batch in share for row in batch if row[0] >= 0)
 

@@ -216,7 +216,7 @@ def test_a_fraction_of_a_stream_is_held_out_and_downloaded_once(hub):
     data = corpus(*flags, "--data.prefetch 0")
     hub.served.clear()
     assert held_out_rows(data) == held_out_rows(data, ranks=3) and not hub.served
-    rows = np.concatenate(list(data.validation_batches(dp_rank=0, dp_size=1)))
+    rows = np.concatenate(list(data.held_out.batches(dp_rank=0, dp_size=1)))
     held = unpacked([rows[0, 0], *rows[:, 1:][rows[:, 1:] >= 0]])
     trained = read(run(data, 20)[0], 1)[0][: 200 - len(held)]
     assert 25 < len(held) < 55 and collections.Counter(held + trained) == collections.Counter(texts)

@@ -76,7 +76,8 @@ def test_a_folder_of_copies_is_the_same_tokenizer(tmp_path, kinds, name):
         shutil.copy(file, tmp_path)
     copy = load_tokenizer(str(tmp_path))
     assert copy.fingerprint == tokenizer.fingerprint
-    assert copy.kind == {"unigram": "sentencepiece", "bpe": "sentencepiece", "tiktoken": name}.get(name, "json")
+    kind = {"unigram": "SentencePiece", "bpe": "SentencePiece", "tiktoken": "Tiktoken"}.get(name, "Json")
+    assert type(copy).__name__ == f"{kind}Tokenizer"
     assert copy.divisible == (name != "unigram")
     for text in TEXTS if name not in ("t5", "unigram") else TEXTS[:1]:  # T5 normalizes
         assert copy.decode([*copy.encode(text), copy.vocab_size + 5]) == text

@@ -32,11 +32,8 @@ def test_a_limited_set_is_the_same_in_any_layout(ids, limit):
 
     expected = rows(1, "--training.local_batch_size 8")
     assert len(expected) == 24 and expected[0][0] == 5000 and expected[-1][0] > 9700
-    assert rows(4, "--training.local_batch_size 2 --validation.local_batch_size 5") == expected
+    assert rows(4, "--training.global_batch_size 8 --validation.local_batch_size 5") == expected
     assert rows(2, "--training.local_batch_size 1 --training.global_batch_size 8") == expected
-    resumed = ids("--validation.enable --validation.fraction 0.5", limit)
-    run(resumed, 1, batch=8)  # the global batch that a checkpoint hands down
-    assert held_out_rows(resumed) == expected
 
 
 def test_every_source_of_a_mixture_holds_out_its_fraction(tmp_path):
@@ -50,7 +47,7 @@ def test_every_source_of_a_mixture_holds_out_its_fraction(tmp_path):
 def test_a_held_out_source_opens_without_the_training_data(tmp_path):
     path = write(tmp_path / "a.jsonl", jsonl(documents(9), "body"))
     config = tiny("--training.dataset ./absent --validation.text_column body --validation.dataset", path)
-    batches = open_validation(config, load_tokenizer("bytes"), vocab_size=320).validation_batches(dp_rank=0, dp_size=1)
+    batches = open_validation(config, load_tokenizer("bytes"), vocab_size=320).batches(dp_rank=0, dp_size=1)
     targets = np.concatenate(list(batches))[:, 1:]
     assert targets[targets >= 0].tolist() == packed(documents(9))[1:]
 

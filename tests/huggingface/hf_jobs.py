@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from harness import metrics, tiny, words
 
-from titanlite import generation
 from titanlite.checkpoint.pretrained import open_pretrained
 from titanlite.config import load_config
-from titanlite.evaluation import evaluate
+from titanlite.inference import generation
+from titanlite.inference.evaluation import evaluate
 from titanlite.models import Block
 from titanlite.trainer import Trainer
 
@@ -74,7 +74,7 @@ def in_layouts(source, tokens, folder, layouts):
         config = warm(source, flags, "--checkpoint.enable --checkpoint.last_save_in_hf --optimizer.lr 0")
         config = config.replace({"training.dataset": str(tokens), "job.dump_folder": str(run)})
         with trained(config) as trainer:
-            texts = generation.sample_texts(trainer.engine, trainer.tokenizer, "def", 3)
+            texts = generation.sample_texts(trainer.engine, trainer.corpus.tokenizer, "def", 3)
         scoring = config.replace({"validation.dataset": str(tokens), "validation.samples": 5})
         score = evaluate(scoring, open_pretrained(run))
         results.append((metrics(run)[1] if score else None, texts, score))

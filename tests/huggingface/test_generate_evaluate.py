@@ -1,3 +1,4 @@
+import functools
 import math
 import re
 
@@ -9,8 +10,8 @@ from hf_jobs import SEQ_LEN, logits, rows, source_text, train
 from hf_models import KINDS, command, edit_json, reference_loss, reference_text, refused, save_reference
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from titanlite import generation
 from titanlite.config.schema import Model
+from titanlite.inference import generation
 from titanlite.models import Block
 
 OWN = "--model.block hf_jobs:ShiftBlock --model.converters hf_jobs:scale_embedding"
@@ -22,8 +23,9 @@ def text(tmp_path_factory):
     return path
 
 
-def greedy(capsys, model, prompt="def main", count=30):
-    return command(capsys, "generate", model, "--prompt", prompt, "--temperature", 0, "--max-new-tokens", count)[:-1]
+def greedy(capsys, model, prompt="def main", count=30, flags=()):
+    options = "--prompt", prompt, "--temperature", 0, "--max-new-tokens", count
+    return command(capsys, "generate", model, *options, *flags)[:-1]
 
 
 def score(capsys, *argv):
@@ -80,8 +82,44 @@ def test_a_users_own_layers_are_sampled_and_scored(tmp_path, text, capsys):
     trainer, ids = train(tmp_path, OWN, flags, "--training.dataset", text), list(b"the arg")
     for _ in range(20):
         ids.append(logits(trainer, torch.tensor([ids]))[0, -1].argmax().item())
-    assert greedy(capsys, tmp_path, "the arg", 20) == bytes(ids).decode()
-    assert score(capsys, tmp_path)[0] == pytest.approx(metrics(tmp_path, "val_loss")[30], abs=1e-5)
+    assert greedy(capsys, tmp_path, "the arg", 20, OWN.split()) == bytes(ids).decode()
+    assert score(capsys, tmp_path, *OWN.split())[0] == pytest.approx(metrics(tmp_path, "val_loss")[30], abs=1e-5)
+
+
+@pytest.mark.parametrize("key", OWN.split()[::2])
+def test_no_command_imports_what_only_a_checkpoint_names(tmp_path, capsys, monkeypatch, key):
+    flags = dict(zip(OWN.split()[::2], OWN.split()[1::2], strict=True))
+    train(tmp_path, key, flags[key], "--training.steps 1 --training.dataset", tokens := token_file(tmp_path))
+    monkeypatch.delattr("pkgutil.resolve_name")
+    warm = "--checkpoint.initial_load_path", tmp_path, "--training.dataset", tokens
+    for argv in (
+        ("generate", tmp_path),
+        ("evaluate", tmp_path, "--validation.dataset", tokens),
+        ("plan", "--dry-run", *warm),
+        ("verify", "--world-size", 1, *warm),
+    ):
+        assert re.search(f"trained with {key[2:]} = .*{flags[key]}", refused(capsys, *argv))
+
+
+def test_verify_and_tokenize_take_the_model_of_a_warm_start(tmp_path, text, capsys, monkeypatch):
+    command(
+        capsys,
+        "tokenize",
+        "--training.dataset",
+        text,
+        "--train-vocab",
+        vocabulary := tmp_path / "v.model",
+        "--vocab-size",
+        400,
+    )
+    flags = "--model.vocab_size 400 --model.qk_norm --training.steps 1 --training.dataset"
+    shape = train(tmp_path, flags, text, "--model.tokenizer_path", vocabulary).engine.shape
+    warm, verified = ("--checkpoint.initial_load_path", tmp_path), []
+    monkeypatch.setattr("titanlite.verify.report.verify", lambda small, ranks: verified.append(small) or True)
+    assert f"{shape.parameters:,} parameters" in command(capsys, "verify", "--world-size", 2, *warm)
+    assert verified[0].model.qk_norm
+    table = functools.partial(command, capsys, "tokenize", "--training.dataset", text)
+    assert table(*warm) == table("--model.tokenizer_path", vocabulary) != table()
 
 
 def test_sampling_follows_the_tempered_distribution():

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from titanlite.config import load_config, model_shape
 from titanlite.config.devices import DEVICES
-from titanlite.dry_run import dry_run, trace_step
 from titanlite.parallel.layout import resolve_layout
+from titanlite.planning.dry_run import dry_run, trace_step
 from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks
 from titanlite.planning.traffic import traffic

@@ -15,11 +15,12 @@ from titanlite.config.devices import DEVICES, find_device, parse_device
 from titanlite.config.loading import shipped_configs
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import resolve_layout
-from titanlite.planning import memory, startup
-from titanlite.planning.job import make_job
+from titanlite.planning import memory
+from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
 from titanlite.planning.search import Search
 from titanlite.planning.speed import estimate_speed
+from titanlite.run.memory import log_estimate, log_measured
 
 H100 = DEVICES["h100-80gb"]
 EIGHT_B = (
@@ -229,22 +230,25 @@ def test_planning_needs_no_torch():
 
 
 def test_a_traced_peak_overrules_the_estimate(plan, monkeypatch):
-    monkeypatch.setattr("titanlite.dry_run.dry_run", lambda *_: 100 * GIB)  # as a block of the user's own may cause
+    monkeypatch.setattr(
+        "titanlite.planning.dry_run.dry_run", lambda *_: 100 * GIB
+    )  # as a block of the user's own may cause
     assert plan("")["fits"] and not plan("--dry-run")["fits"]
 
 
 def test_the_trainers_lines(log, monkeypatch):
     config, cpu = tiny(), torch.device("cpu")
     shape = model_shape(config.model)
-    estimate = startup.log_estimate(config, shape, resolve_layout(config, shape, 1), cpu)
-    startup.log_measured(estimate, cpu)
+    for report in (log_estimate, log_measured):
+        report(config, shape, resolve_layout(config, shape, 1), cpu)
     assert "estimated to peak" in log.text and "peaked at" in log.text and "out of memory" not in log.text
     monkeypatch.setenv("RANK", "1")
     config = load_config(words(EIGHT_B, "--model.flavor 405B --model.n_layers 1000 --training.local_batch_size 2"))
     config = config.replace({"parallelism.pipeline_parallel_degree": 2})
     shape = model_shape(config.model)
-    last = startup.log_estimate(config, shape, resolve_layout(config, shape, 2), cpu)
-    assert "will probably run out of memory" in log.text and last.loss > 0
+    log_estimate(config, shape, resolve_layout(config, shape, 2), cpu)
+    last = estimate_ranks(Job(config, shape, resolve_layout(config, shape, 2), on_gpu=False))[1]
+    assert "will probably run out of memory" in log.text and f"peak at {last.total:.2f} GiB" in log.text
 
 
 def test_muons_round_is_the_optimizers():

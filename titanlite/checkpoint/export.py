@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from titanlite.checkpoint import huggingface
+from titanlite.checkpoint.folder import PARTIAL, publish, sync
 from titanlite.checkpoint.huggingface_tokenizer import write_tokenizer
 from titanlite.checkpoint.pretrained import from_checkpoint
 from titanlite.checkpoint.store import Saved
@@ -51,14 +52,16 @@ def export(saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = Non
     settings = huggingface.shape_to_json(saved.shape, saved.config.training.seq_len) | ids | {"torch_dtype": dtype}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
             folder = Path(scratch, "model")  # the scratch folder itself is readable by its owner alone
             folder.mkdir()
             write_tokenizer(tokenizer, folder, huggingface.model_type(saved.shape))
             _write_json(folder / "config.json", settings)
             _write_json(folder / "generation_config.json", ids)
             _write_weights(saved, folder, getattr(torch, dtype))
-            folder.rename(target)
+            for each in [*folder.iterdir(), folder]:
+                sync(each)
+            publish(folder, target)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{out} cannot be written ({error}). Free some space, or choose another folder.") from None
     logger.info("Exported step %d to %s, in %s.", saved.step, out, dtype)

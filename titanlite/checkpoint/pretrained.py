@@ -19,7 +19,7 @@ from titanlite.config.schema import Model
 from titanlite.config.shapes import PRESETS, shape_overrides
 from titanlite.data import Tokenizer, hub, load_tokenizer, sources
 from titanlite.data.tokenizer import MODEL_FILES
-from titanlite.errors import ConfigError
+from titanlite.errors import ConfigError, show
 from titanlite.log import logger
 from titanlite.models import Decoder
 from titanlite.models.fusion import fuse, split
@@ -46,6 +46,14 @@ class Pretrained:
         self.read(weights)
         if head is not None:
             self.read({"embedding.weight": head})
+
+    def check_code(self, named: Model) -> None:
+        """These keys name code to run, and only the user may do that: a checkpoint's values are never imported."""
+        own = self.config.model if self.config else Model()
+        keys = [key for key in ("block", "converters") if getattr(own, key) and not getattr(named, key)]
+        if keys:
+            needed = " and ".join(f"model.{key} = {show(getattr(own, key))}" for key in keys)
+            raise ConfigError(f"{self.name} was trained with {needed}. If you trust that code, name it again here.")
 
     def tokenizer(self, instead: str | None = None) -> Tokenizer:
         if not (path := instead or self.tokenizer_path):
@@ -81,19 +89,12 @@ def open_pretrained(name: str | Path) -> Pretrained:
 
 
 def from_checkpoint(saved: Saved) -> Pretrained:
-    unknown = saved.config.model.tokenizer_path is None and _are_token_ids(_training_data(saved.config))
+    # A run on .npy files that named no tokenizer used none, so its ids are not those of the default.
+    unknown = saved.config.model.tokenizer_path is None and saved.state["data"]["tokenizer"] is None
     tokenizer = None if unknown else saved.tokenizer_path
     return Pretrained(
         str(saved.path), saved.shape, tokenizer, saved.load_weights, saved.config, saved.state["global_batch"]
     )
-
-
-def _training_data(config: Config) -> list[str]:
-    return [each.path for each in config.data.sources] or [config.training.dataset_path or config.training.dataset]
-
-
-def _are_token_ids(paths: list[str]) -> bool:
-    return all(any(name.lower().endswith(".npy") for name in (path, *sources.matching(path))) for path in paths)
 
 
 def _read(folder: Path, repo: str | None, shape: Shape, weights: dict[str, Tensor]) -> None:
@@ -158,14 +159,15 @@ def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = No
 
     `reading` names the data that the model will be given, if that is not the training data.
     """
-    model, name = config.model, pretrained.name
+    model, training, name = config.model, config.training, pretrained.name
+    pretrained.check_code(model)
     overrides = shape_overrides(model)
     changes = {key: value for key, value in overrides.items() if key.startswith("rope_")}
     if model.tie_embeddings is False:
         changes["tie_embeddings"] = False
     shape = dataclasses.replace(pretrained.shape, **changes)
     problems = [
-        f"model.{key} = {str(value).lower()}, but {name} has {str(getattr(shape, key)).lower()}. Remove the key."
+        f"model.{key} = {show(value)}, but {name} has {show(getattr(shape, key))}. Remove the key."
         for key, value in overrides.items()
         if value != getattr(shape, key)
     ]
@@ -173,9 +175,7 @@ def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = No
         each.name: getattr(shape, each.name) for each in dataclasses.fields(Shape) if each.name in Model.model_fields
     }
     if pretrained.config:
-        own = pretrained.config.model
-        keys |= {"name": own.name, "flavor": own.flavor}
-        keys |= {"block": model.block or own.block, "converters": model.converters or own.converters}
+        keys |= {"name": pretrained.config.model.name, "flavor": pretrained.config.model.flavor}
     else:
         keys |= _nearest_preset(shape)
     if model.flavor != Model().flavor:
@@ -186,12 +186,13 @@ def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = No
             )
     elif not model.name.startswith("llama") and model.name != keys["name"]:
         problems.append(f'model.name = "{model.name}", but {name} is a {keys["name"]} model. Remove the key.')
-    problems += _tokenizer_problems(model.tokenizer_path, pretrained, reading or _training_data(config))
+    reading = reading or [each.path for each in config.data.sources] or [training.dataset_path or training.dataset]
+    problems += _tokenizer_problems(model.tokenizer_path, pretrained, reading)
     if problems:
         raise ConfigError(*problems)
     for key, value in changes.items():
         if value != (before := getattr(pretrained.shape, key)):
-            logger.info("model.%s = %s replaces the %s of %s.", key, str(value).lower(), str(before).lower(), name)
+            logger.info("model.%s = %s replaces the %s of %s.", key, show(value), show(before), name)
     keys["tokenizer_path"] = model.tokenizer_path or pretrained.tokenizer_path
     return config.replace({f"model.{key}": value for key, value in keys.items()}), shape
 
@@ -216,3 +217,7 @@ def _tokenizer_problems(named: str | None, pretrained: Pretrained, data: list[st
     if named and own and named != own and load_tokenizer(named).encode(PROBE) != load_tokenizer(own).encode(PROBE):
         return [f'model.tokenizer_path = "{named}" gives other ids than that of {pretrained.name}. Remove the key.']
     return []
+
+
+def _are_token_ids(paths: list[str]) -> bool:
+    return all(any(name.lower().endswith(".npy") for name in (path, *sources.matching(path))) for path in paths)

@@ -1,7 +1,6 @@
 """Where a launch starts: its own newest sound checkpoint, or else checkpoint.initial_load_path, or else step 0."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from titanlite.checkpoint.store import (
     Saved,
     checkpoint_folder,
     find_checkpoint,
+    named_tensors,
     none_sound,
     numbered,
     open_checkpoint,
@@ -23,7 +23,7 @@ from titanlite.checkpoint.store import (
 )
 from titanlite.config import Config, model_shape
 from titanlite.data import Loader, Tokenizer
-from titanlite.errors import ConfigError, either
+from titanlite.errors import ConfigError, either, show
 from titanlite.log import logger
 from titanlite.optim import learning_rate
 from titanlite.shims.tensors import local
@@ -32,12 +32,10 @@ from titanlite.shims.tensors import local
 _INCIDENTAL = (
     *("job.", "parallelism.", "activation_checkpoint.", "compile.", "checkpoint.", "validation.", "metrics."),
     *("profiling.", "comm.", "training.steps", "training.local_batch_size", "training.time_limit_minutes"),
+    *("training.gather_once_per_step", "training.reduce_once_per_step", "training.loss_chunk_tokens"),
+    *("training.enable_cpu_offload", "training.gc_freq", "data.cache_folder", "data.prefetch", "data.retries"),
+    *("data.allow_changes", "model.print_after_conversion", "float8.health_freq", "debug.deterministic"),
 )
-
-
-def named_tensors(weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
-    parts = {"model": weights, "optimizer": optimizer}
-    return {f"{part}.{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
 
 
 class Start:
@@ -62,9 +60,6 @@ class Start:
         self.config, self.shape = (
             adopt(config, self.pretrained) if self.pretrained else (config, model_shape(config.model))
         )
-        for key in ("block", "converters"):  # they name code to run, and only the user may do that
-            if (code := getattr(self.config.model, key)) != getattr(config.model, key):
-                raise ConfigError(f"{source} was trained with model.{key} = {json.dumps(code)}. Set that key too.")
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
         elif source and not self.saved and not settings.initial_load_model_only:
@@ -75,6 +70,7 @@ class Start:
             self._refuse_another_run(self.saved)
         if settings.last_save_in_hf:
             check_exportable(self.config.model, self.shape)
+        self.step = self.tokens_seen = 0
         self.excluded: list[str] = []
 
     @property
@@ -88,8 +84,8 @@ class Start:
                 f'Use model.tokenizer_path = "{self.saved.tokenizer_path}", or start a run in another job.dump_folder.'
             )
 
-    def restore(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], loader: Loader) -> tuple[int, int]:
-        """Loads whatever there is to load, and returns the step and the tokens seen. A collective."""
+    def restore(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], loader: Loader) -> None:
+        """Loads whatever there is to load, and sets the step and the tokens seen. A collective."""
         saved = self._load_newest(weights, optimizer)
         if saved is None:
             if self.pretrained:
@@ -97,7 +93,7 @@ class Start:
             origin = self.config.checkpoint.initial_load_path
             if origin or self.config.checkpoint.enable:
                 logger.info("No checkpoint to resume: starting at step 0, from %s.", origin or "random weights")
-            return 0, 0
+            return
         logger.info("Resuming from %s, after step %d.", saved.path, saved.step)
         self.excluded, left_out = sorted(self.config.checkpoint.exclude_from_loading), self._left_out(saved)
         if self.excluded:
@@ -105,7 +101,7 @@ class Start:
             logger.warning("checkpoint.exclude_from_loading: %s %s.", " and ".join(self.excluded), what)
         if "dataloader" not in left_out:
             loader.load_state_dict(saved.state["data"])
-        if changed := changes(saved.config, self.config):
+        if changed := _changes(saved.config, self.config):
             logger.warning("Settings have changed since that checkpoint: %s.", "; ".join(changed.values()))
         before, now = (learning_rate(each, saved.step) for each in (saved.config, self.config))
         if before != now:
@@ -113,7 +109,7 @@ class Start:
                 "The learning rate at step %d was %.3g, and is %.3g in the new schedule, whose length is "
                 "lr_scheduler.total_steps or else training.steps.", saved.step, before, now,
             )  # fmt: skip
-        return saved.step, saved.state["tokens_seen"]
+        self.step, self.tokens_seen = saved.step, saved.state["tokens_seen"]
 
     def _load_newest(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> Saved | None:
         """Damage inside a tensor shows only to the rank that reads it. Then all go on to an older checkpoint."""
@@ -159,11 +155,15 @@ class Start:
         return [] if self.resumed and saved.state["excluded"] == asked and self._repeats(saved) else asked
 
     def _repeats(self, saved: Saved) -> bool:
-        return all(key.startswith(_INCIDENTAL) for key in changes(saved.config, self.config))
+        steering = {key for key in _changes(saved.config, self.config) if not key.startswith(_INCIDENTAL)}
+        if self.config.training.global_batch_size in (-1, saved.state["global_batch"]):  # the same, named or not
+            steering.discard("training.global_batch_size")
+        return not steering
 
     def _refuse_another_run(self, saved: Saved) -> None:
         old, new = (
-            {f"model.{key}": value for key, value in dataclasses.asdict(shape).items()} | {"model.block": model.block}
+            {f"model.{key}": value for key, value in dataclasses.asdict(shape).items()}
+            | {"model.block": model.block, "model.converters": model.converters}
             for shape, model in ((saved.shape, saved.config.model), (self.shape, self.config.model))
         )
         if self.resumed and (different := _differences(old, new)):
@@ -181,17 +181,12 @@ class Start:
             raise ConfigError(f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true.")
 
 
-def changes(old: Config, new: Config) -> dict[str, str]:
-    # The tokenizer is compared by its content.
-    skipped: Any = {"job": {"config_file"}, "model": {"tokenizer_path"}}
-    tables = (each.model_dump(exclude=skipped) for each in (old, new))
-    return _differences(*({f"{s}.{k}": v for s, keys in table.items() for k, v in keys.items()} for table in tables))
+def _changes(old: Config, new: Config) -> dict[str, str]:
+    skipped = {"job": {"config_file"}, "model": {"tokenizer_path"}}  # the tokenizer is compared by its content
+    return _differences(old.flat(exclude=skipped), new.flat(exclude=skipped))
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    def show(value: Any) -> str:
-        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
-
     return {key: f"{key} was {show(old[key])} and is {show(new[key])}" for key in new if old[key] != new[key]}
 
 

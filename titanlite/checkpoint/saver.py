@@ -19,9 +19,10 @@ from torch import Tensor
 
 from titanlite.checkpoint import folder
 from titanlite.checkpoint.export import export
-from titanlite.checkpoint.store import checkpoint_folder, open_checkpoint
-from titanlite.config import Config, Shape, to_toml
-from titanlite.data import Tokenizer, merge_states
+from titanlite.checkpoint.resume import Start
+from titanlite.checkpoint.store import named_tensors, open_checkpoint
+from titanlite.config import to_toml
+from titanlite.data import Loader, Tokenizer, merge_states
 from titanlite.errors import ConfigError, RunError
 from titanlite.log import logger
 from titanlite.shims import dcp
@@ -35,9 +36,13 @@ Tensors = dict[str, Tensor]
 class Saver:
     """Every method is a collective, except `failed` and `close`."""
 
-    def __init__(self, config: Config, shape: Shape, tokenizer: Tokenizer, tensors: Tensors, start_step: int) -> None:
-        self.config, self.settings, self.folder = config, config.checkpoint, checkpoint_folder(config)
-        self.start_step, self._launch = start_step, datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+    def __init__(
+        self, start: Start, tokenizer: Tokenizer, loader: Loader, weights: Tensors, optimizer: Tensors
+    ) -> None:
+        config, tensors = start.config, named_tensors(weights, optimizer)
+        self.settings, self.folder, self._loader = config.checkpoint, start.folder, loader
+        self.newest = start.step if start.resumed else None  # the step of the newest checkpoint
+        self._start_step, self._launch = start.step, datetime.now().strftime("%Y%m%d-%H%M%S-%f")
         self.rank, self._group = 0, None
         if dist.is_initialized():  # a group of its own, so that the writing thread never meets training's collectives
             timeout = timedelta(seconds=config.comm.init_timeout_seconds)
@@ -47,7 +52,9 @@ class Saver:
         copies = {f"tokenizer/{file.name}": file.read_bytes() for file in tokenizer.files if self.rank == 0}
         self._files = copies | {"config.toml": to_toml(config).encode()}
         self._state = {
-            "shape": dataclasses.asdict(shape),
+            "shape": dataclasses.asdict(start.shape),
+            "global_batch": loader.global_batch,
+            "excluded": start.excluded,
             "tokenizer": tokenizer.fingerprint,
             "tokenizer_file": next(iter(copies), None),
         }
@@ -62,9 +69,9 @@ class Saver:
         self._pending: Future[None] | None = None
         self._timings: list[float] = []
 
-    def save(self, tensors: Tensors, state: dict[str, Any]) -> None:
-        """`state` is the step, this rank's data position and whatever else state.json should hold."""
+    def save(self, weights: Tensors, optimizer: Tensors, step: int, tokens_seen: int) -> None:
         self.wait()
+        self.newest, state, tensors = step, self._position(step, tokens_seen), named_tensors(weights, optimizer)
         started, pieces = time.monotonic(), [local(tensors[index.fqn]) for index in self._mine]
         if self._buffers is None:
             return self._save(pieces, state, started)
@@ -83,23 +90,27 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def export(self, weights: Tensors, state: dict[str, Any]) -> None:
+    def export(self, weights: Tensors, step: int, tokens_seen: int) -> None:
         """What the config asks for beside the last checkpoint, unless an earlier launch wrote it."""
-        settings, step, dtype = self.settings, state["step"], getattr(torch, self.settings.export_dtype)
+        settings, weights, dtype = self.settings, named_tensors(weights, {}), getattr(torch, self.settings.export_dtype)
         if settings.exports_weights and self._lacks(f"weights-{step}"):
             mine, metadata = self._plan(weights)
             pieces = (local(weights[index.fqn]).to(dtype) for index in mine)
             for each in metadata.state_dict_metadata.values() if metadata else ():
                 each.properties.dtype = dtype
-            self._write(f"weights-{step}", zip(mine, pieces, strict=True), metadata, state)
+            self._write(f"weights-{step}", zip(mine, pieces, strict=True), metadata, self._position(step, tokens_seen))
         if settings.last_save_in_hf and self._lacks(f"hf-{step}"):
             if self._group is not None:
                 set_timeout(self._group, timedelta(days=1))  # one rank converts the whole model
-            self._on_first_rank(lambda: self._export_to_hugging_face(step))
+            source, out = self.folder / f"step-{step}", self.folder / f"hf-{step}"
+            self._on_first_rank(lambda: export(open_checkpoint(source), out, settings.export_dtype))
 
     def close(self) -> None:
         """A save in progress is finished even when the run has failed: it holds an earlier, sound step."""
         self._thread.shutdown()
+
+    def _position(self, step: int, tokens_seen: int) -> dict[str, Any]:
+        return {"step": step, "tokens_seen": tokens_seen, "data": self._loader.state_dict()}
 
     def _save(self, pieces: list[Tensor], state: dict[str, Any], started: float) -> None:
         self._write(f"step-{state['step']}", zip(self._mine, pieces, strict=True), self._metadata, state)
@@ -131,7 +142,7 @@ class Saver:
             }
             folder.seal(partial, dict(zip(shards, sizes, strict=True)), self._files | files)
             if resumable and not self._timings:
-                folder.set_aside(self.folder, self.start_step, f"superseded-{self._launch}")
+                folder.set_aside(self.folder, self._start_step, f"superseded-{self._launch}")
             folder.publish(partial, self.folder / name)
         except (OSError, ConfigError) as error:
             raise RunError(
@@ -142,14 +153,6 @@ class Saver:
             shutil.rmtree(partial, ignore_errors=True)
         if resumable and self.settings.keep_latest_k:
             folder.retain(self.folder, self.settings.keep_latest_k)
-
-    def _export_to_hugging_face(self, step: int) -> None:
-        partial, path = self._partial(f"hf-{step}"), self.folder / f"hf-{step}"
-        export(open_checkpoint(self.folder / f"step-{step}"), partial, self.settings.export_dtype)
-        for file in [*partial.iterdir(), partial]:
-            folder.sync(file)
-        folder.publish(partial, path)
-        logger.info("Moved it to %s.", path)
 
     def _partial(self, name: str) -> Path:
         # With the launch in the name, a rank left over from a killed job cannot write into it.

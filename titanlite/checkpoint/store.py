@@ -58,7 +58,7 @@ class Saved:
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Any of the model's weights, plain or sharded, in any dtype. It does not communicate."""
-        self.load({f"model.{name}": each for name, each in weights.items()})
+        self.load(named_tensors(weights, {}))
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         try:
@@ -73,6 +73,12 @@ class Saved:
             read_tensors(self.path, self.metadata, tensors)
         except (OSError, ValueError) as error:
             raise Damaged(self.path, error) from None
+
+
+def named_tensors(weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that they are stored by."""
+    parts = {"model": weights, "optimizer": optimizer}
+    return {f"{part}.{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
 
 
 def open_checkpoint(path: Path) -> Saved:

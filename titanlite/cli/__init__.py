@@ -7,8 +7,11 @@ import os
 import sys
 import time
 
+from titanlite.config import Config, Shape, model_shape
+from titanlite.config.reference import flags_help
 from titanlite.errors import ConfigError, RunError, did_you_mean
 from titanlite.log import logger, rank_logs, start_logging
+from titanlite.shims.noise import silence_libraries
 
 COMMANDS = {
     "train": "Train a model.",
@@ -31,6 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # TOML and samples are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     start_logging(to_stdout=command == "train")
+    silence_libraries()
     try:
         if command not in COMMANDS:
             raise ConfigError(f'"{command}" is not a command.{did_you_mean(command, COMMANDS)} See titanlite --help.')
@@ -59,9 +63,16 @@ def command_parser(command: str) -> argparse.ArgumentParser:
 
     class Parser(argparse.ArgumentParser):
         def format_help(self) -> str:
-            from titanlite.config.reference import flags_help
-
             return f"{super().format_help()}\n{flags_help()}\n"
 
     usage = "%(prog)s [options] [--job.config_file FILE] [--section.key VALUE ...]"
     return Parser(prog=f"titanlite {command}", usage=usage, description=COMMANDS[command], allow_abbrev=False)
+
+
+def with_model(config: Config) -> tuple[Config, Shape]:
+    """The config and shape that training would start with. Only checkpoint.initial_load_path makes it import torch."""
+    if config.checkpoint.initial_load_path is None:
+        return config, model_shape(config.model)
+    from titanlite.checkpoint.pretrained import adopt, open_pretrained
+
+    return adopt(config, open_pretrained(config.checkpoint.initial_load_path))

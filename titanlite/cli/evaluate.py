@@ -6,7 +6,6 @@ from typing import Any
 from titanlite.cli import MODEL_HELP, command_parser
 from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
-from titanlite.shims.noise import silence_libraries
 
 _PLACES = ("training.dataset", "training.dataset_path", "data.sources")
 
@@ -20,13 +19,12 @@ def main(argv: list[str]) -> None:
         raise ConfigError("The model comes first: titanlite evaluate MODEL --validation.dataset DATA.")
     name, *flags = argv
     config = load_config([*flags, f"--checkpoint.initial_load_path={name}"], default_file=None)
-    silence_libraries()
 
     from titanlite.checkpoint.pretrained import open_pretrained
-    from titanlite.evaluation import evaluate
+    from titanlite.inference.evaluation import evaluate
     from titanlite.parallel.world import disconnect
 
-    model, given = open_pretrained(name), _flat(config.model_dump(exclude_unset=True))
+    model, given = open_pretrained(name), config.flat(exclude_unset=True)
     if model.config and not config.job.config_file:
         config = config.replace(_inherited(model.config, given) | given)
     held_out = config.validation.dataset or config.validation.fraction or config.validation.split
@@ -39,10 +37,6 @@ def main(argv: list[str]) -> None:
     disconnect()
 
 
-def _flat(table: dict[str, Any]) -> dict[str, Any]:
-    return {f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()}
-
-
 def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint is scored as its run validated it, except where a flag says otherwise."""
     kept = ["training.seq_len", "training.local_batch_size", "model.document_masking", "data.separator_id"]
@@ -50,4 +44,4 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
         kept += [*_PLACES, "data.", "validation."]
     # These would outrank the same keys of [training] among the flags.
     outranking = {key.replace("training.", "validation.") for key in given}
-    return {k: v for k, v in _flat(run.model_dump()).items() if k.startswith(tuple(kept)) and k not in outranking}
+    return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in outranking}

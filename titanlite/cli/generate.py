@@ -3,6 +3,7 @@
 import math
 
 from titanlite.cli import MODEL_HELP, plain_parser
+from titanlite.config.schema import Model
 from titanlite.errors import ConfigError
 
 
@@ -14,6 +15,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="(default 128)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="another gives another sample (default 0)")
     parser.add_argument("--tokenizer", metavar="PATH", help="for a model that has none")
+    parser.add_argument("--model.block", dest="block", metavar="MODULE:CLASS", help="as in the checkpoint's run")
+    parser.add_argument(
+        "--model.converters", dest="converters", default="", metavar="MODULE:FUNCTION,...", help="likewise"
+    )
     options = parser.parse_args(argv)
     for flag, limit in (("temperature", math.inf), ("max-new-tokens", math.inf), ("seed", 2**64)):
         if not 0 <= (value := getattr(options, flag.replace("-", "_"))) < limit:
@@ -24,8 +29,9 @@ def main(argv: list[str]) -> None:
         raise ConfigError("--prompt is not UTF-8 text. Convert it, for example with iconv.") from None
 
     from titanlite.checkpoint.pretrained import open_pretrained
-    from titanlite.generation import generate
+    from titanlite.inference.generation import generate
 
-    model = open_pretrained(options.model)
-    tokenizer = model.tokenizer(options.tokenizer)
-    print(generate(model, tokenizer, options.prompt, options.temperature, options.max_new_tokens, options.seed))
+    model, settings = open_pretrained(options.model), Model(block=options.block, converters=options.converters)
+    model.check_code(settings)
+    tokenizer, limit = model.tokenizer(options.tokenizer), options.max_new_tokens
+    print(generate(model, settings, tokenizer, options.prompt, options.temperature, limit, options.seed))

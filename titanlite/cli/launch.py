@@ -10,7 +10,7 @@ from titanlite.cli import command_parser, report
 from titanlite.config import load_config
 from titanlite.errors import ConfigError, RunError
 from titanlite.log import logger, start_logging
-from titanlite.stopping import SIGNALS
+from titanlite.run.stopping import SIGNALS
 
 _LOOPBACK = ["--local-addr", "127.0.0.1"]
 

@@ -3,8 +3,8 @@
 import dataclasses
 import json
 
-from titanlite.cli import command_parser
-from titanlite.config import Config, Shape, load_config, model_shape
+from titanlite.cli import command_parser, with_model
+from titanlite.config import load_config
 from titanlite.config.devices import DEVICES, parse_device
 from titanlite.errors import ConfigError
 from titanlite.log import logger
@@ -12,7 +12,6 @@ from titanlite.planning.job import make_job
 from titanlite.planning.memory import GIB
 from titanlite.planning.report import candidate_facts, make_plan, render
 from titanlite.planning.search import MOST_RANKS, Search
-from titanlite.shims.noise import silence_libraries
 
 
 def main(argv: list[str]) -> None:
@@ -29,8 +28,7 @@ def main(argv: list[str]) -> None:
     options, flags = parser.parse_known_args(argv)
     if not 1 <= (size := options.world_size) <= MOST_RANKS:
         raise ConfigError(f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}.")
-    silence_libraries()
-    device, (config, shape) = parse_device(options.device), _model(load_config(flags))
+    device, (config, shape) = parse_device(options.device), with_model(load_config(flags))
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     if config.model.block or config.model.converters:
@@ -51,16 +49,8 @@ def main(argv: list[str]) -> None:
         if not any(each.fits for each in candidates):
             plan["smallest_world_size"] = search.smallest_world()
     if options.dry_run:
-        from titanlite.dry_run import dry_run
+        from titanlite.planning.dry_run import dry_run
 
         plan["traced_gib"] = dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
         plan["fits"] = plan["traced_gib"] <= plan["usable_gib"]
     print(json.dumps(plan, indent=2) if options.json else render(plan, job))
-
-
-def _model(config: Config) -> tuple[Config, Shape]:
-    if config.checkpoint.initial_load_path is None:
-        return config, model_shape(config.model)
-    from titanlite.checkpoint.pretrained import adopt, open_pretrained
-
-    return adopt(config, open_pretrained(config.checkpoint.initial_load_path))

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from titanlite.cli import command_parser
+from titanlite.cli import command_parser, with_model
 from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
 from titanlite.log import logger
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
         if options.train_vocab:
             _train(config, options.train_vocab, 32_000 if options.vocab_size is None else options.vocab_size)
         else:
-            _tokenize(config, options.out)
+            _tokenize(with_model(config)[0], options.out)
     except OSError as error:
         raise ConfigError(f"The output cannot be written ({error}). Choose another place.") from None
 
@@ -44,8 +44,6 @@ def _tokenize(config: Config, out: Path | None) -> None:
     from titanlite.data.folder import write_folder
     from titanlite.data.tokens import Tokens
 
-    if config.checkpoint.initial_load_path and not config.model.tokenizer_path:
-        raise ConfigError("Name the tokenizer of checkpoint.initial_load_path in model.tokenizer_path.")
     if out and out.exists() and any(out.iterdir()):
         raise ConfigError(f"--out {out} is not empty. Name a new folder.")
     tokenizer = load_tokenizer(config.model.tokenizer)

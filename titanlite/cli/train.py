@@ -3,10 +3,9 @@
 import os
 import signal
 
-import titanlite.stopping  # noqa: F401  (it notes the time and the parent process, before torch's slow import)
+import titanlite.run.stopping  # noqa: F401  (it notes the time and the parent process, before torch's slow import)
 from titanlite.cli import command_parser
 from titanlite.config import load_config
-from titanlite.shims.noise import silence_libraries
 
 
 def main(argv: list[str]) -> None:
@@ -14,7 +13,6 @@ def main(argv: list[str]) -> None:
     config = load_config(flags)
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # less fragmentation
-    silence_libraries()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, Ctrl-C ends it with no traceback
 
     from titanlite.trainer import train

@@ -1,10 +1,9 @@
 """`titanlite verify`: check a layout against one process."""
 
-from titanlite.cli import command_parser
-from titanlite.config import load_config, model_shape
+from titanlite.cli import command_parser, with_model
+from titanlite.config import load_config
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.layout import resolve_layout
-from titanlite.shims.noise import silence_libraries
 from titanlite.verify.shrink import shrink
 
 
@@ -14,12 +13,10 @@ def main(argv: list[str]) -> None:
     options, flags = parser.parse_known_args(argv)
     if options.world_size < 1:
         raise ConfigError(f"--world-size {options.world_size} must be at least 1.")
-    config = load_config(flags)
-    shape = model_shape(config.model)
+    config, shape = with_model(load_config(flags))
     layout = resolve_layout(config, shape, options.world_size)
     small, ranks = shrink(config, shape, layout)
     print(f"The job is {layout}, with {shape.parameters:,} parameters.", flush=True)
-    silence_libraries()
 
     from titanlite.verify.report import verify
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from titanlite.config.section import Names, Section
+from titanlite.config.section import Folder, Names, Section
 from titanlite.errors import did_you_mean, either
 
 _EXCLUDABLE = ("optimizer", "dataloader", "lr_scheduler")
@@ -16,7 +16,7 @@ class Checkpoint(Section):
 
     enable: bool = True
     """Save checkpoints, and resume from the newest."""
-    folder: str = "checkpoint"
+    folder: Folder = "checkpoint"
     """Where checkpoints go, under job.dump_folder."""
     interval: PositiveInt = 500
     """Steps between saves."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from titanlite.config.schema import Config
-from titanlite.config.shapes import Shape, model_shape
+from titanlite.config.shapes import Shape, divisors, model_shape
 from titanlite.errors import ConfigError, did_you_mean, either
 
 ZERO_BUBBLE = ("InterleavedZeroBubble", "ZBVZeroBubble")
@@ -88,7 +88,7 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
     tp, cp = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
     start = f"parallelism.tensor_parallel_degree = {tp} does not divide"
     if shape.n_kv_heads % tp:
-        yield f"{start} the model's {shape.n_kv_heads} KV heads. Use {_divisors(shape.n_kv_heads)}."
+        yield f"{start} the model's {shape.n_kv_heads} KV heads. Use {either(divisors(shape.n_kv_heads))}."
     else:
         if shape.ffn_dim % tp == 0 and (runs := shape.ffn_dim // shape.gate_run) % tp:
             yield f"{start} the {runs} gate/up runs of model.ffn_dim = {shape.ffn_dim}. Use a degree of at most 16."
@@ -98,7 +98,7 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
         if (heads := shape.n_heads // tp) % cp:
             yield (
                 f"parallelism.context_parallel_degree = {cp} does not divide the {heads} query heads of a "
-                f"tensor-parallel rank. Use {_divisors(heads)}."
+                f"tensor-parallel rank. Use {either(divisors(heads))}."
             )
     if (pp := parallelism.pipeline_parallel_degree) > 1:
         if shape.tie_embeddings:
@@ -116,7 +116,3 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
             f"float8.head needs model.dim = {shape.dim} to be a multiple of 16, and model.vocab_size = "
             f"{shape.vocab_size} a multiple of {16 * tp}."
         )
-
-
-def _divisors(number: int) -> str:
-    return either(each for each in range(1, number + 1) if number % each == 0)

@@ -2,15 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from titanlite.config.section import Section
-
-
-def _positive_or_all(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("it must be positive, or -1 for all")
-    return value
+from titanlite.config.section import Section, positive_or
 
 
 class Source(Section):
@@ -83,7 +77,7 @@ class Validation(Section):
     """Steps between validations."""
     samples: PositiveInt | None = None
     """The most sequences to score. It overrides steps."""
-    steps: Annotated[int, AfterValidator(_positive_or_all)] = -1
+    steps: Annotated[int, positive_or("all")] = -1
     """How much to score, in global batches of training; -1 is all the data."""
     local_batch_size: PositiveInt | None = None
     """Unset: training.local_batch_size."""

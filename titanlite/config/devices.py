@@ -64,4 +64,5 @@ def parse_device(text: str) -> Device:
             f'--device "{text}" is not a known device.{did_you_mean(name or "", DEVICES)} Use {either(DEVICES)}, '
             "or describe yours, as in memory_gib=48,bf16_tflops=300."
         )
-    return Device((), **{"float8_tflops": None} | figures)
+    figures.setdefault("float8_tflops", None)
+    return Device((), **figures)

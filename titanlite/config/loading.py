@@ -1,7 +1,6 @@
 """From a TOML file and flags to a checked Config. Both become flat `section.key` tables and share one path."""
 
 import contextlib
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from titanlite.config import torchtitan
 from titanlite.config.checks import config_problems
 from titanlite.config.schema import FIELDS, SECTIONS, Config
 from titanlite.config.section import Names, alternatives
-from titanlite.errors import ConfigError, did_you_mean, either
+from titanlite.errors import ConfigError, did_you_mean, either, show
 from titanlite.log import logger
 
 Table = dict[str, Any]
@@ -159,7 +158,7 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
         table[key], origin[key] = value, written
 
     for name, value in pairs:
-        key, written = _spelling(name), f"{name} = {_show(value)}"
+        key, written = _spelling(name), f"{name} = {show(value)}"
         if key not in _KNOWN:
             problems.append(f"{name} is not a config key.{_nearest_key(key)}")
             continue
@@ -222,7 +221,7 @@ def _drop_foreign_keys(table: Table, problems: list[str]) -> None:
             if not any(
                 _as(type(each), value.lower() if isinstance(value, str) else value) == each for each in harmless
             ):
-                problems.append(f"{key} = {_show(value)} is not supported: {reason}. Remove the key.")
+                problems.append(f"{key} = {show(value)} is not supported: {reason}. Remove the key.")
 
 
 def _validate(table: Table, problems: list[str]) -> tuple[Config, set[str]]:
@@ -250,9 +249,9 @@ def _validate(table: Table, problems: list[str]) -> tuple[Config, set[str]]:
 def _describe(key: str, value: Any, message: str) -> str:
     choices = [each for each in alternatives(FIELDS[key].annotation) if isinstance(each, str)] if key in FIELDS else []
     if choices:
-        return f"{key} = {_show(value)} is not a choice.{did_you_mean(str(value), choices)} Use {either(choices)}."
+        return f"{key} = {show(value)} is not a choice.{did_you_mean(str(value), choices)} Use {either(choices)}."
     reason = message.removeprefix("Value error, ").replace("Input should", "it should")
-    return f"{key} = {_show(value)} is not valid: {reason.rstrip('.')}."
+    return f"{key} = {show(value)} is not valid: {reason.rstrip('.')}."
 
 
 def _size_microbatches(config: Config, count: str, problems: list[str]) -> Config:
@@ -264,7 +263,3 @@ def _size_microbatches(config: Config, count: str, problems: list[str]) -> Confi
     if "pipeline_parallel_microbatch_size" in config.parallelism.model_fields_set and size * int(count) != batch:
         problems.append(f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. Remove one.")
     return config.replace({_MICROBATCH_SIZE: batch // int(count)})
-
-
-def _show(value: Any) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)

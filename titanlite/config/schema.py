@@ -1,18 +1,12 @@
 """Every config key, declared once. Validation, --help, the reference page and the JSON Schema come from here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from titanlite.config.checkpoint import Checkpoint
 from titanlite.config.data import Data, Validation
-from titanlite.config.section import Names, Section
-
-
-def _positive_or_automatic(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("it must be positive, or -1 for automatic")
-    return value
+from titanlite.config.section import Folder, Names, Section, positive_or
 
 
 def _policy(value: str) -> str:
@@ -21,7 +15,7 @@ def _policy(value: str) -> str:
     return value.lower()
 
 
-Automatic = Annotated[int, AfterValidator(_positive_or_automatic)]
+Automatic = Annotated[int, positive_or("automatic")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -31,7 +25,7 @@ class Job(Section):
 
     config_file: str | None = None
     """The TOML file, or the name of a shipped one such as llama3_8b. Without it, debug_model is used."""
-    dump_folder: str = "./outputs"
+    dump_folder: Folder = "./outputs"
     """Where metrics, checkpoints and traces go."""
     description: str = "default job"
     """A line for the log."""
@@ -309,12 +303,16 @@ class Config(Section):
     comm: Comm = Comm()
     debug: Debug = Debug()
 
+    def flat(self, **options: Any) -> dict[str, Any]:
+        """By `section.key`. The options are model_dump's."""
+        return {f"{name}.{k}": v for name, keys in self.model_dump(**options).items() for k, v in keys.items()}
+
     def replace(self, changes: dict[str, object]) -> "Config":
         """A copy with some `section.key` values changed."""
-        table = self.model_dump()
+        table = self.model_dump(exclude_unset=True)
         for dotted, value in changes.items():
             section, key = dotted.split(".")
-            table[section][key] = value
+            table.setdefault(section, {})[key] = value
         return Config.model_validate(table)
 
 

@@ -1,14 +1,28 @@
 """The base of every config section. A field's docstring is its help text and its entry in the reference."""
 
+import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
 # In a flag, and in older files, a list is a comma-separated string.
 Names = Annotated[
     list[str],
     BeforeValidator(lambda v: [name.strip() for name in v.split(",") if name.strip()] if isinstance(v, str) else v),
 ]
+# Neither TOML nor --key=~/x goes through a shell, and a folder named "~" is a trap.
+Folder = Annotated[str, AfterValidator(os.path.expanduser)]
+
+
+def positive_or(meaning: str) -> AfterValidator:
+    """For a count in which -1 has this meaning."""
+
+    def check(value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError(f"it must be positive, or -1 for {meaning}")
+        return value
+
+    return AfterValidator(check)
 
 
 def alternatives(annotation: Any) -> list[Any]:

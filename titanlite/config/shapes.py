@@ -1,5 +1,6 @@
 """A model's shape, the presets, and the counts that follow from a shape."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -139,8 +140,13 @@ def model_shape(model: Model) -> Shape:
         problems.append(f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even width.")
     kv_heads = keys["n_kv_heads"] = keys["n_kv_heads"] or heads
     if heads % kv_heads:
-        fitting = either(n for n in range(1, heads + 1) if heads % n == 0)
+        fitting = either(divisors(heads))
         problems.append(f"model.n_kv_heads = {kv_heads} does not divide model.n_heads = {heads}. Use {fitting}.")
     if problems:
         raise ConfigError(*problems)
     return Shape(**keys)
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

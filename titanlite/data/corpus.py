@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from titanlite.config import Config
 from titanlite.config.data import Source
@@ -24,6 +22,7 @@ from titanlite.log import logger
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     config: Config
+    tokenizer: Tokenizer
     parts: Sequence[Part]
     held_out: HeldOut | None
     """None unless validation.enable is set."""
@@ -32,14 +31,7 @@ class Corpus:
     def train_loader(self, *, global_batch_size: int, dp_rank: int, dp_size: int) -> Loader:
         for line in self.table(self.config.training.steps * global_batch_size):
             logger.info("%s", line)
-        if self.held_out:
-            self.held_out.step_size = global_batch_size  # a resumed run may have it from its checkpoint
         return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size)
-
-    def validation_batches(self, *, dp_rank: int, dp_size: int) -> Iterator[np.ndarray]:
-        if self.held_out is None:
-            raise RuntimeError("The data was opened without validation.enable.")
-        return self.held_out.validation_batches(dp_rank=dp_rank, dp_size=dp_size)
 
     def table(self, samples: int | None = None) -> list[str]:
         """Each source's size, and how often a run of this many sequences goes through it."""
@@ -71,12 +63,12 @@ def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpu
                 f"{seq_len} takes {seq_len + 1}. Add data, or lower training.seq_len."
             )
     if not config.validation.enable:
-        return Corpus(config, parts, None, _separator(parts, config))
+        return Corpus(config, tokenizer, parts, None, _separator(parts, config))
     if validation and (shared := _shared_files(validation, config)):
         logger.warning("%s is in both the training and the validation data, so it is not held out.", min(shared))
     held = _open_held_out(config, tokenizer, vocab_size, whole)
     separator = _separator([*parts, *held], config)
-    return Corpus(config, parts, HeldOut(held, config, separator), separator)
+    return Corpus(config, tokenizer, parts, HeldOut(held, config, separator), separator)
 
 
 def open_validation(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> HeldOut:

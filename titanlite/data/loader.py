@@ -39,7 +39,7 @@ class Loader:
                 f"training.global_batch_size = {global_batch_size} is not a multiple of the {dp_size} data-parallel "
                 "ranks. Make it one."
             )
-        self._parts, self._config, self._batch_size = parts, config, global_batch_size
+        self._parts, self._config, self.global_batch = parts, config, global_batch_size
         self._rows = range(dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size)
         self._steps: Iterator[Step] | Prefetcher[Step] | None = None
         self._state: State = {
@@ -60,7 +60,7 @@ class Loader:
             steps, depth = self._read_steps(self.state_dict()), self._config.data.prefetch
             self._steps = Prefetcher(steps, depth) if depth else steps
         batch, places = next(self._steps)  # type: ignore[arg-type]
-        self._state["samples"] += self._batch_size
+        self._state["samples"] += self.global_batch
         for source, lanes in zip(self._state["sources"], places, strict=True):
             source["places"] = {lane: list(place) for lane, place in lanes.items()}
         return batch
@@ -72,7 +72,7 @@ class Loader:
     def load_state_dict(self, state: State) -> None:
         if self._steps is not None:
             raise RuntimeError("A position must be loaded before the first batch.")
-        self._state = resume(state, self._state, self._batch_size, self._config.data.allow_changes)
+        self._state = resume(state, self._state, self.global_batch, self._config.data.allow_changes)
 
     def close(self) -> None:
         if isinstance(self._steps, Prefetcher):
@@ -80,7 +80,7 @@ class Loader:
         self._steps = iter(())
 
     def _read_steps(self, state: State) -> Iterator[Step]:
-        size, seq_len, seed = self._batch_size, self._config.training.seq_len, self._config.debug.seed
+        size, seq_len, seed = self.global_batch, self._config.training.seq_len, self._config.debug.seed
         mixture, sources = Mixture([part.weight for part in self._parts]), state["sources"]
         # A source's order follows its content, so it survives a change to the other sources or to its path.
         keys = [mix(mix(0, seed), int(each["fingerprint"], 16)) if state["data.shuffle"] else None for each in sources]

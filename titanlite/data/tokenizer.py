@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,6 @@ SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the lat
 
 
 class Tokenizer(ABC):
-    kind: Literal["bytes", "sentencepiece", "tiktoken", "json"]
     vocab_size: int
     eos_id: int
     bos_id: int | None = None
@@ -65,7 +64,7 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    kind, vocab_size, eos_id = "bytes", 257, 256
+    vocab_size, eos_id = 257, 256
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -75,8 +74,6 @@ class ByteTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    kind = "sentencepiece"
-
     def __init__(self, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
 
@@ -101,7 +98,6 @@ class SentencePieceTokenizer(Tokenizer):
 class TiktokenTokenizer(Tokenizer):
     """The file holds only the merges. The split pattern and the 256 special tokens are Llama 3's."""
 
-    kind = "tiktoken"
     PATTERN = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -144,8 +140,6 @@ class TiktokenTokenizer(Tokenizer):
 
 class JsonTokenizer(Tokenizer):
     """Hugging Face's tokenizer.json. The settings files beside it say which tokens are BOS and EOS."""
-
-    kind = "json"
 
     def __init__(self, path: Path) -> None:
         import tokenizers

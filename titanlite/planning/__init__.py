@@ -1,1 +1,1 @@
-"""Estimates of memory and speed, and the search for a layout. Only startup.py imports torch."""
+"""Estimates of memory and speed, and the search for a layout. Only dry_run.py imports torch."""

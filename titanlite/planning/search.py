@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.config.devices import Device
+from titanlite.config.shapes import divisors
 from titanlite.errors import ConfigError
 from titanlite.planning.job import Job, as_flags, make_job, vary
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
@@ -47,8 +48,8 @@ class Search:
         self.config, self.shape, self.device, self.room = config, shape, device, usable_gib(device.memory_gib)
         self.splits = [
             _Split(tp, cp, pp)
-            for tp in _divisors(shape.n_kv_heads)
-            for cp in _divisors(shape.n_heads // tp)
+            for tp in divisors(shape.n_kv_heads)
+            for cp in divisors(shape.n_heads // tp)
             for pp in range(1, 2 if shape.tie_embeddings else min(shape.n_layers, MOST_STAGES) + 1)
             if tp <= device.per_host
         ]
@@ -114,8 +115,8 @@ class Search:
             return
         data, training, pp = world_size // math.prod(split), self.config.training, split.pipeline
         overlapped = self.config.parallelism.enable_async_tensor_parallel and split.tensor > 1
-        sizes = [n for n in _divisors(share) if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context]
-        copies = [n for n in _divisors(data) if n == 1 or (data // n).bit_count() == 1]  # replicas of 2, 4, 8... shards
+        sizes = [n for n in divisors(share) if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context]
+        copies = [n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1]  # replicas of 2, 4, 8... shards
         schedules = ["1F1B", "Interleaved1F1B"] if pp > 1 else [None]
         for replicate, size, schedule in itertools.product(copies, sizes, schedules):
             least = 8 * self.shape.parameters * replicate / world_size  # weights and gradients alone
@@ -133,7 +134,7 @@ class Search:
             }
             if schedule:
                 # A longer pass shrinks the bubble, but each microbatch has buffers of its own.
-                counts = [n for n in _divisors(share // size) if n >= pp and (schedule == "1F1B" or n % pp == 0)]
+                counts = [n for n in divisors(share // size) if n >= pp and (schedule == "1F1B" or n % pp == 0)]
                 count = max((n for n in counts if n <= 16 * pp), default=min(counts, default=1))
                 changes["training.local_batch_size"] = size * count
                 changes["parallelism.pipeline_parallel_microbatch_size"] = size
@@ -166,8 +167,3 @@ def _holding(layout: Changes) -> list[Changes]:
         dict(zip(keys, way, strict=True))
         for way in ways[: 4 if layout["parallelism.pipeline_parallel_degree"] == 1 else 1]
     ]
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
 import uuid
@@ -17,7 +18,8 @@ def pass_signals_on(signals: Sequence[int]) -> None:
     """torchrun's own handlers kill the ranks 30 s after a signal, saved or not, and leave other hosts waiting."""
     from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
-    start, ranks, received = SubprocessContext._start, [], []
+    start, received = SubprocessContext._start, []
+    ranks: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, frame: object) -> None:
         received.append(number)

@@ -100,9 +100,11 @@ def as_text(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids[1:] if ids[0] in (tokenizer.bos_id, tokenizer.eos_id) else ids)
 
 
-def generate(source: Pretrained, tokenizer: Tokenizer, prompt: str, temperature: float, limit: int, seed: int) -> str:
+def generate(
+    source: Pretrained, settings: Model, tokenizer: Tokenizer, prompt: str, temperature: float, limit: int, seed: int
+) -> str:
     """The prompt and its continuation. A Hugging Face model starts, stops and shuns repeats as its files say."""
-    device, settings = local_device(), source.config.model if source.config else Model()
+    device = local_device()
     dtype = compute_dtype(Config(), device)
     model = sampling_model(settings, source.shape, dtype).to(dtype)
     materialize(model, device)

@@ -1,11 +1,11 @@
-"""A trained model's loss on held-out data, in any layout, with no optimizer."""
+"""A model's loss on held-out data, in any layout."""
 
 import torch
 
 from titanlite.build import build_parts
 from titanlite.checkpoint.pretrained import Pretrained, adopt
 from titanlite.config import Config
-from titanlite.data import load_tokenizer, open_validation
+from titanlite.data import HeldOut, load_tokenizer, open_validation
 from titanlite.data.sources import validation_source
 from titanlite.log import logger
 from titanlite.parallel.layout import resolve_layout
@@ -15,14 +15,25 @@ from titanlite.parallel.weights import materialize
 from titanlite.parallel.world import World, connect, launched_size, local_device
 
 
+def score(runner: Runner, data: HeldOut) -> tuple[float, int]:
+    """The mean loss over all held-out tokens, and their number. A collective."""
+    world = runner.world
+    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
+    for rows in data.batches(dp_rank=world.data_rank, dp_size=world.layout.data):
+        totals += runner.evaluate(rows)
+    loss, tokens = world.sum(totals)
+    return (loss / tokens).item(), int(tokens)
+
+
 def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
-    """The mean loss and the number of tokens scored, on rank 0."""
+    """A trained model's score, on rank 0. It needs no optimizer."""
     config = config.replace({"validation.enable": True})
     source = validation_source(config)
     config, shape = adopt(config, model, reading=[source.path] if source else None)
     device, layout = local_device(), resolve_layout(config, shape, launched_size())
-    data = open_validation(config, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)
-    data.step_size = model.global_batch or data.step_size  # validation.steps means what it did in the run
+    # validation.steps means what it did in the run.
+    sized = config.replace({"training.global_batch_size": model.global_batch or layout.global_batch})
+    data = open_validation(sized, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)
     what = source.path if source else "the held-out fraction of the training data"
     logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)
     connect(config, device)
@@ -32,8 +43,5 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
         materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else device)
         model.load_weights(dict(part.named_parameters()))
     runner = (PipelineRunner if layout.pipeline > 1 else Runner)(parts, config, world, data.separator)
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
-    for rows in data.validation_batches(dp_rank=world.data_rank, dp_size=layout.data):
-        totals += runner.evaluate(rows)
-    loss, tokens = world.sum(totals).tolist()
-    return (loss / tokens, int(tokens)) if world.rank == 0 else None
+    result = score(runner, data)
+    return result if world.rank == 0 else None
