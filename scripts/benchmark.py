@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import json
 import os
-import site
 import statistics
 import subprocess
 import sys
@@ -25,9 +24,9 @@ def install_peer(folder: Path, wheels: Path | None) -> str:
     """Its own environment, which sees this one's packages, so that both trainers run on one torch."""
     python = str(folder / "bin" / "python")
     if not (folder / "installed").exists():
-        venv.create(folder, with_pip=True, clear=True)
+        venv.create(folder, clear=True)  # pip, too, is this one's
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-        ours = [each for each in sys.path if each in site.getsitepackages() or each.endswith("-packages")]
+        ours = [each for each in sys.path if each.endswith("-packages")]
         (packages / "shared.pth").write_text("\n".join(ours))
         source = ["--no-index", "--find-links", str(wheels)] if wheels else []
         subprocess.run([python, "-m", "pip", "install", "--quiet", *source, "torchtitan==0.2.2"], check=True)
@@ -36,7 +35,8 @@ def install_peer(folder: Path, wheels: Path | None) -> str:
 
 
 def run(python: str, trainer: str, work: Work) -> dict[str, float] | None:
-    environment = os.environ | {"PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent}"}
+    paths = filter(None, [str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     environment.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     command = [python, "-m", f"timed.{trainer}", json.dumps(dataclasses.asdict(work))]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

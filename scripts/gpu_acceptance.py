@@ -61,7 +61,9 @@ def commands(toy: bool, wheels: Path | None) -> dict[str, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(commands(False, None))} (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"{', '.join(commands(False, None))} (default: all that need one GPU)"
+    )
     parser.add_argument("--wheels", type=Path, help="a folder with torchtitan 0.2.2 and what it needs")
     parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "acceptance", help="for each part's log")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on a CPU")
@@ -77,7 +79,7 @@ def main() -> None:
         environment |= {"TITANLITE_TOY": "1", "CUDA_VISIBLE_DEVICES": ""}
     options.out.mkdir(parents=True, exist_ok=True)
     failures = 0
-    for name in options.parts or known:
+    for name in options.parts or [each for each in known if each != "tests-two-gpus"]:
         start, log = time.monotonic(), options.out / f"{name}.log"
         with log.open("w") as file:  # written as it goes, so a part that is cut short still leaves its figures
             command = [sys.executable, "-u", *known[name]]

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 TINY = (
     "--model.dim 64 --model.n_layers 2 --model.n_heads 8 --model.n_kv_heads 4 --model.head_dim 16 --model.ffn_dim 128 "
     "--model.vocab_size 320 --training.seq_len 32 --training.local_batch_size 2 --training.steps 4 "
-    "--lr_scheduler.warmup_steps 2 --metrics.log_freq 1 --metrics.no-enable_tensorboard --validation.no-enable"
+    "--lr_scheduler.warmup_steps 2 --metrics.log_freq 1 --metrics.no-enable_tensorboard "
+    "--validation.generate_samples 0"
 )
 
 
@@ -36,7 +37,8 @@ def token_file(folder, count=20_000, vocab=320):
 
 def titanlite(*flags, status=0, env=None, program=(sys.executable, "-m", "titanlite"), cwd=None):
     """Run a command as a user would. It costs seconds, so most tests call the functions."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {})
     done = subprocess.run([*program, *words(*flags)], env=environment, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done

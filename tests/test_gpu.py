@@ -13,11 +13,15 @@ from titanlite.models import Decoder
 pytestmark = pytest.mark.gpu
 TOY = bool(os.environ.get("TITANLITE_TOY"))
 SIZE = "--model.dim 256 --model.head_dim 64 --model.ffn_dim 512 --model.vocab_size 1024 --training.seq_len 256"
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2 and not TOY, reason="needs two GPUs")
 
 
 def test_there_is_a_gpu():
     assert torch.cuda.is_available() != TOY
+
+
+def test_verify_runs_on_it():
+    """Its ranks are forked, which CUDA allows only if their parent never touched it."""
+    assert ("on GPUs" in titanlite("verify --world-size 1 --training.enable_cpu_offload").stdout) != TOY
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,6 @@ def test_a_run_resumes_from_a_pinned_save_with_offloading(tmp_path):
     assert list((tmp_path / "whole" / "memory_snapshot").rglob("rank0_*"))
 
 
-@two_gpus
 @pytest.mark.parametrize(
     "flags",
     [
@@ -86,5 +89,6 @@ def test_a_run_resumes_from_a_pinned_save_with_offloading(tmp_path):
     ],
 )
 def test_layouts_over_nccl(flags):
+    assert TOY or torch.cuda.device_count() > 1, "this needs two GPUs"
     done = titanlite("verify --world-size 2 --compile.enable", flags)
     assert "PASSED" in done.stdout and ("on GPUs" in done.stdout) != TOY

@@ -65,7 +65,9 @@ def build_engine(config: Config, shape: Shape, world: World, separator: int | No
     for part in parts:
         materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else world.device)
     runner = (PipelineRunner if world.layout.pipeline > 1 else Runner)(parts, config, world, separator)
-    return Engine(config, shape, world, parts, runner, _build_optimizer(config, shape, world, parts))
+    optimizer = _build_optimizer(config, shape, world, parts)
+    world.set_timeout(config.comm.init_timeout_seconds)  # a mesh's groups begin with torch's default
+    return Engine(config, shape, world, parts, runner, optimizer)
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:

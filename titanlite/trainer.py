@@ -40,7 +40,7 @@ class Trainer:
                     self.reporter.log_step(self.step, result, learning_rate(config, self.step), self.tokens_seen)
                 if stop:  # there may be no time for anything else
                     self.save()
-                if config.validation.enable and self._is_due(config.validation.freq):
+                if self._is_due(config.validation.freq if config.validation.enable else config.training.steps):
                     validate(self.engine, self.corpus, self.reporter, self.step)
                 trial = self.step == 1 and config.checkpoint.enable_first_step_checkpoint
                 if trial or self._is_due(config.checkpoint.interval):

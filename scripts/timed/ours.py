@@ -36,7 +36,7 @@ def main() -> None:
             "model.ffn_dim": work.ffn,
             "model.vocab_size": work.vocab,
             "model.tie_embeddings": work.tied,
-            "validation.enable": False,
+            "validation.generate_samples": 0,
             "metrics.enable_tensorboard": False,  # as in torchtitan
         }
         flags = [*work.flags, *(f"--{key}={value}" for key, value in values.items()), *work.own_flags.split()]

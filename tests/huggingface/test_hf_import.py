@@ -174,19 +174,10 @@ def test_the_tokenizer_must_be_the_models(folder, tmp_path):
         adopt(warm(folder), open_pretrained(folder))
 
 
-def test_a_checkpoint_brings_its_shape_and_its_own_block(tmp_path):
-    train(
-        tmp_path,
-        "--model.name qwen2 --model.block hf_jobs:ShiftBlock --training.dataset",
-        tokens := token_file(tmp_path),
-    )
+def test_a_checkpoint_brings_its_family_and_shape(tmp_path):
+    train(tmp_path, "--model.name qwen2 --training.dataset", tokens := token_file(tmp_path))
     config, shape = adopt(warm(tmp_path, "--training.dataset", tokens), open_pretrained(tmp_path))
-    assert (config.model.name, config.model.block, shape.dim, shape.qkv_bias) == (
-        "qwen2",
-        "hf_jobs:ShiftBlock",
-        64,
-        True,
-    )
+    assert (config.model.name, shape.dim, shape.qkv_bias) == ("qwen2", 64, True)
 
 
 def test_a_hub_ids_weights_are_fetched_only_when_loaded(original, tmp_path, monkeypatch):

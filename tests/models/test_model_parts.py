@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from harness import tiny
+from flags import case
+from harness import build, random_rows, step, tiny
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,6 +13,7 @@ from titanlite.errors import ConfigError
 from titanlite.models import IGNORE, Decoder, attention, create_model
 from titanlite.models.head import Head, chunk_size
 from titanlite.models.initialize import initial_value
+from titanlite.parallel.spawn import run_ranks
 
 CPU = torch.device("cpu")
 # From the models' published cards.
@@ -137,3 +139,22 @@ def test_faulty_extensions_are_refused(flags, message):
     config = tiny(flags)
     with pytest.raises(ConfigError, match=message):
         create_model(config.model, model_shape(config.model))
+
+
+def test_a_block_and_a_converter_of_ones_own():
+    engine = build(case("own"))
+    model, seen = engine.parts[0], []
+    model.layers["0"].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    table = model.embedding.weight.detach().clone()
+    step(engine, 1)
+    torch.testing.assert_close(seen[0], 8 * table[random_rows(engine, 1)[:, :-1].flatten()])
+    assert (engine.weights()["layers.1.after_ffn.weight"] != 1).all()
+
+
+def add_gain(model):
+    model.layers["0"].gain = torch.nn.Parameter(torch.empty(64))
+
+
+def test_tensor_parallelism_refuses_a_parameter_that_it_cannot_reduce():
+    with pytest.raises(ConfigError, match=r"no plan for layers\.0\.gain"):
+        run_ranks(2, build, case("tp", f"--model.converters {__name__}:add_gain"), 2)

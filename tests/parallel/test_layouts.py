@@ -22,7 +22,7 @@ QUICK = {
         *("ddp", "ddp qwen3 accumulate zero2", "ddp offload tensorwise gather8"),
         *("tp", "tp qwen2 uneven", "tp qwen3 op muon", "tp bf16", "tp offload zero2 qwen3 documents"),
         *("tp tensorwise gather8 op", "tp tensorwise head8 qwen2", "tp rowwise lean", "tp gw_hp full qwen3"),
-        *("cp", "cp onekv documents qwen3 op", "cp rowwise"),
+        *("tp own op", "pp own", "cp", "cp onekv documents qwen3 op", "cp rowwise"),
         *("pp", "pp gpipe accumulate documents", "pp interleaved full", "pp zerobubble", "pp zbv muon"),
         *("pp tensorwise gather8 op", "pp bf16 offload"),
         *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise full"),

@@ -84,6 +84,6 @@ class Validation(Section):
     seq_len: PositiveInt | None = None
     """Unset: training.seq_len."""
     generate_samples: NonNegativeInt = 0
-    """How many continuations of the prompt to log at each validation."""
+    """How many continuations of the prompt to log at each validation; without validation, after the last step."""
     prompt: str = ""
     """The text that those samples continue."""

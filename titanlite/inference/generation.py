@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from torch.nn.utils import parametrize
 
 from titanlite.build import Engine, compute_dtype
@@ -15,7 +16,7 @@ from titanlite.config.schema import Model
 from titanlite.data import Tokenizer
 from titanlite.data.tokenizer import JsonTokenizer
 from titanlite.models import Decoder, create_model
-from titanlite.models.attention import Context
+from titanlite.models.attention import BACKENDS, Context
 from titanlite.parallel.layout import stage_layers, stage_ranks
 from titanlite.parallel.weights import materialize
 from titanlite.parallel.world import local_device
@@ -41,7 +42,8 @@ class _Cache(Context):
         if self.past is not None:
             k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
         causal, self.past = self.past is None, (k, v)
-        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        with sdpa_kernel(BACKENDS[1:]):  # cuDNN would build a new plan for every length
+            return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
 def _is_cacheable(settings: Model) -> bool:

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
+from titanlite.errors import ConfigError
 from titanlite.float8.convert import communicates_in_float8, float8_styles, is_float8
 from titanlite.models import Decoder
 from titanlite.models.head import Head
@@ -38,6 +39,11 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, *, overlapped: bool)
             table.weight = nn.Parameter(distribute_tensor(table.weight, mesh, [Shard(0)], src_data_rank=None))
             table.forward = partial(forward, table, mesh)  # type: ignore[method-assign,assignment,arg-type]
     model.tie()
+    if unknown := [name for name, each in model.named_parameters() if not isinstance(each, DTensor)]:
+        raise ConfigError(
+            f"Tensor parallelism has no plan for {unknown[0]}, which model.block or model.converters added. It knows "
+            "RMSNorm, and linear layers named qkv, out, gate_up and down. Use another kind of parallelism."
+        )
 
 
 def _embed(embedding: nn.Embedding, mesh: DeviceMesh, ids: Tensor) -> Tensor:

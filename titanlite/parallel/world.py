@@ -1,6 +1,7 @@
 """This process's place among the ranks: its device, its meshes, and the few collectives that the loop makes."""
 
 import os
+import resource
 from datetime import timedelta
 from typing import Any
 
@@ -42,6 +43,8 @@ def connect(config: Config, device: torch.device) -> None:
     """Join the other ranks. One process needs no group, except for FSDP's offloading."""
     if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
         return
+    if device.type == "cuda":  # gloo opens a socket to every rank of every group, and 1,024 is a common limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     timeout = timedelta(seconds=config.comm.init_timeout_seconds)
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     meeting = alone if launched_size() == 1 else fresh_store(timeout)
@@ -95,6 +98,12 @@ class World:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
+
+    def close(self) -> None:
+        """For a process that goes on to build another model: each group keeps threads running."""
+        groups = {mesh.get_group(name) for name, mesh in self._meshes.items()} - {dist.group.WORLD}
+        for group in sorted(groups, key=lambda each: each.group_name):
+            dist.destroy_process_group(group)
 
     def set_timeout(self, seconds: float) -> None:
         if self.size > 1:

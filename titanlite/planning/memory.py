@@ -57,9 +57,8 @@ def _estimate(job: Job, rank: int, saved: dict[str, float]) -> Estimate:
     stages, resident = job.ranks[rank], not job.offloaded
     weights, moments = (resident * each for each in state_bytes(job, stages))
     passes = _piped(job, rank, saved) if job.layout.pipeline > 1 else _unpiped(job, stages[0], saved)
-    # Each rank draws every tensor whole. Sharding it two ways copies it.
-    largest = 4 * max(job.holdings(stages)[1] and job.table, _largest_matrix(job)) * job.layout.tensor
-    drawing = largest * (1 + (job.layout.tensor > 1) + job.fsdp / job.shards)
+    # Each rank draws every tensor whole.
+    drawing = 4 * max(job.holdings(stages)[1] and job.table, _largest_matrix(job)) * job.layout.tensor
     others = [_Moment(0, buffers=drawing), _Moment(weights, update=_update_bytes(job, stages))]
     peak = max(*passes, *others, key=sum)
     parts = (weights, peak.gradients, moments + peak.update, peak.activations, peak.loss, peak.buffers)
@@ -100,7 +99,7 @@ def _unpiped(job: Job, stage: Stage, saved: dict[str, float]) -> Iterator[_Momen
     prefetched = (sharded and job.regathers) * job.gathered_block
 
     def reducing(size: float) -> float:
-        return job.fsdp * size * (4 + max(width, 4 / job.shards + 4 * (not sharded)))
+        return job.fsdp * size * (4 + max(width, 4 / job.shards + _replica_copy(job)))
 
     if not tied:
         yield _Moment(gradients(0), held + stream, 0, gathered(count) + prefetched + reducing(table))
@@ -149,7 +148,7 @@ def _piped(job: Job, rank: int, saved: dict[str, float]) -> Iterator[_Moment]:
     yield _Moment(shards + steady * whole, held + scratch, others, buffers)
     yield _Moment(shards + first, held - each[-1] + scratch, others, buffers)
     yield _Moment(shards + whole + width * unit, (held if steady else chunks[0] * each[0]) - each[0], others, buffers)
-    yield _Moment(shards + whole, 0, 0, buffers + unit * (4 - width + 4 * (job.shards == 1)))
+    yield _Moment(shards + whole, 0, 0, buffers + unit * (4 - width + _replica_copy(job)))
 
 
 def _chunks_in_flight(job: Job, rank: int) -> list[int]:
@@ -166,6 +165,11 @@ def _chunks_in_flight(job: Job, rank: int) -> list[int]:
             return [first, min(count, total - first)]
         case _:  # the zero-bubble schedules fill every rank as 1F1B does its first
             return [min(count, ranks)] * 2
+
+
+def _replica_copy(job: Job) -> int:
+    """Bytes a parameter: with replicas and no shards, FSDP copies the gradients once more to divide them."""
+    return 4 * (job.shards == 1 and job.layout.replicate > 1)
 
 
 def _largest_matrix(job: Job) -> int:

@@ -33,14 +33,17 @@ def observing(engine: Engine, reporter: Reporter, step: int) -> Iterator[None]:
 
 
 def validate(engine: Engine, corpus: Corpus, reporter: Reporter, step: int) -> None:
-    """The held-out loss, and samples of text. A collective."""
+    """The held-out loss and samples of text, where the config asks for them. A collective."""
     settings, comm = engine.config.validation, engine.config.comm
-    assert corpus.held_out is not None
     engine.optimizer.guard.check()
     engine.world.set_timeout(comm.init_timeout_seconds)  # it may compile
     with reporter.paused():
-        reporter.log_validation(step, score(engine.runner, corpus.held_out)[0])
-        if count := settings.generate_samples:
+        if corpus.held_out is not None:
+            reporter.log_validation(step, score(engine.runner, corpus.held_out)[0])
+        named = engine.config.model.tokenizer_path or any(part.tokenizer for part in corpus.parts)
+        if (count := settings.generate_samples) and not named:
+            logger.info("No text is sampled, because model.tokenizer_path does not say what made the token files.")
+        elif count:
             for index, text in enumerate(sample_texts(engine, corpus.tokenizer, settings.prompt, count), 1):
                 logger.info("Sample %d: %r", index, text)
                 reporter.write(step, {}, {f"samples/{index}": text})

@@ -19,6 +19,7 @@ from titanlite.metrics.reporter import Reporter
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, connect, launched_size, local_device
 from titanlite.run.memory import log_estimate
+from titanlite.shims.memory import keep_freed_host_memory
 
 
 def set_up(
@@ -42,6 +43,8 @@ def set_up(
     connect(config, device)
     world = World(layout, device, meshed=torch.distributed.is_initialized())
     _announce(config, shape, world)
+    if device.type == "cpu":
+        keep_freed_host_memory()
     engine = build_engine(config, shape, world, corpus.separator)
     loader = corpus.train_loader(global_batch_size=layout.global_batch, dp_rank=world.data_rank, dp_size=layout.data)
     resources.callback(loader.close)

@@ -1,8 +1,18 @@
-"""CUDA memory snapshots, which torch documents under private names."""
+"""The allocators: CUDA's snapshots, which torch documents under private names, and glibc's settings."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import torch
+
+
+def keep_freed_host_memory() -> None:
+    """As CUDA's caching allocator does. glibc gives large blocks back, and each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def record_allocations() -> None:

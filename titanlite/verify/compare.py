@@ -82,13 +82,16 @@ def measure(config: Config, world_size: int) -> Measures:
     batches = np.split(rows(2), world.layout.accumulation)
     loss, tokens = world.sum(torch.stack([engine.runner.evaluate(each) for each in batches]).sum(0))
     second = engine.optimizer.step(2, config.optimizer.lr, engine.runner.train(rows(3)))
+    final = gathered(engine.weights())
+    world.sum(torch.zeros(1))  # no rank is still using a group
+    world.close()
     return {
         "initial weights": initial,
         "loss": {"step 1": first.loss.cpu(), "step 2": second.loss.cpu()},
         "validation loss": {"step 1": (loss / tokens).cpu()},
         "gradient norm": {"step 1": first.grad_norm.cpu()},
         "gradients": gradients,
-        "two updates": {name: each - initial[name] for name, each in gathered(engine.weights()).items()},
+        "two updates": {name: each - initial[name] for name, each in final.items()},
     }
 
 

@@ -1,0 +1,24 @@
+"""A model and a converter from outside titanlite. docs/architecture.md shows how to run them."""
+
+from torch import Tensor
+
+from titanlite.config import Shape
+from titanlite.models import Block, Context, Decoder, RMSNorm
+
+
+class SandwichBlock(Block):
+    """It normalizes what each half adds to the residual stream, too."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.after_attention = RMSNorm(shape.dim, shape.norm_eps)
+        self.after_ffn = RMSNorm(shape.dim, shape.norm_eps)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.after_attention(self.attention(self.attention_norm(x), context))
+        return x + self.after_ffn(self.feed_forward(self.ffn_norm(x)))
+
+
+def scale_embeddings(model: Decoder) -> None:
+    if model.embedding is not None:  # a pipeline stage may lack it
+        model.embedding.register_forward_hook(lambda module, inputs, output: output * model.shape.dim**0.5)
