@@ -111,7 +111,7 @@ class Training(Section):
     reduce_once_per_step: bool = False
     """Reduce gradients once per optimizer step, not per microbatch. Holds whole float32 gradients."""
     loss_chunk_tokens: PositiveInt | None = None
-    """The most tokens whose logits exist at once. Unset: 2048 on a GPU and 768 on a CPU."""
+    """The most tokens whose logits exist at once. Unset: 2048 on a GPU and 512 on a CPU."""
     enable_cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     gc_freq: PositiveInt = 50

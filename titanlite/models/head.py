@@ -83,7 +83,7 @@ class Head(nn.Module):
     ) -> Tensor:
         """`weight` may be the shard of the vocabulary that starts at `first_id`, if `merge` joins the statistics."""
         training, kernels = torch.is_grad_enabled(), self.kernels
-        size = chunk_size(len(hidden), self.chunk_tokens or (768 if hidden.is_cpu else 2048))
+        size = chunk_size(len(hidden), self.chunk_tokens or (512 if hidden.is_cpu else 2048))
         with torch.no_grad():
             # Shifting the ids out here keeps the rank out of the compiled kernels, whose cache the ranks share.
             counted, labels = labels != IGNORE, torch.where(labels == IGNORE, IGNORE, labels - first_id)

@@ -55,7 +55,7 @@ def working(job: Job, mode: str) -> float:
 def loss(job: Job) -> float:
     """One chunk of logits, the head's float32 gradient, and its input with that input's gradient."""
     config = job.config
-    limit = config.training.loss_chunk_tokens or (2048 if job.on_gpu else 768)
+    limit = config.training.loss_chunk_tokens or (2048 if job.on_gpu else 512)
     logits = job.tokens / -(-job.tokens // limit) * job.shape.vocab_size / job.layout.tensor
     width = job.width + (0 if config.compile.covers("loss") else 9)  # unfused, two float32 copies and a mask
     hidden = job.tokens * job.width * job.shape.dim * (2 + 1 / job.layout.tensor)
