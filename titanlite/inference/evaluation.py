@@ -31,6 +31,8 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     source = validation_source(config)
     config, shape = adopt(config, model, reading=[source.path] if source else None)
     device, layout = local_device(), resolve_layout(config, shape, launched_size())
+    if config.model.document_masking and device.type == "cuda":  # uncompiled, its kernel holds every score at once
+        config = config.replace({"compile.enable": True})
     # validation.steps means what it did in the run.
     sized = config.replace({"training.global_batch_size": model.global_batch or layout.global_batch})
     data = open_validation(sized, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)

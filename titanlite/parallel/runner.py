@@ -67,6 +67,7 @@ class Runner:
         inputs, labels = tokens[:, :-1].clamp(min=0), tokens[:, 1:]
         positions = torch.arange(inputs.shape[1], device=tokens.device).expand_as(inputs)
         if self.config.model.document_masking:
+            assert self.separator is not None  # opening the data checks it
             ends = inputs == self.separator
             starts = torch.where(ends.roll(1, dims=1), positions, 0).cummax(dim=1).values
             positions = positions - starts

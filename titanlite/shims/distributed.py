@@ -26,7 +26,7 @@ def forget_meshes() -> None:
 
 def resolve_group(group: Any) -> dist.ProcessGroup:
     """Compiled graphs refer to a group by its name."""
-    return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
 
 
 def all_gather_bytes(out: Tensor, shard: Tensor, group: Any) -> Tensor:
