@@ -45,6 +45,7 @@ def test_samples_and_float8_health_reach_tensorboard(out, log):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
     validating = "--validation.enable --validation.fraction 0.1 --validation.samples 2 --validation.generate_samples 1"
+    validating += " --model.tokenizer_path bytes"  # token files alone do not say how to decode
     run(out, "--metrics.enable_tensorboard --training.steps 2 --float8.enable --float8.health_freq 2", validating)
     events = EventAccumulator(str(next((out / "tb").iterdir()))).Reload()
     for tag in ("samples/1/text_summary", "float8_error/layers.0.attention.qkv.weight"):
