@@ -15,6 +15,7 @@ PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TP = "--training.tensor_parallel_degree 2 --training.compile"
 ASYNC = "--experimental.enable_async_tensor_parallel"
+VALIDATION = "--validation.enable --validation.freq 2 --validation.samples 7"
 
 
 def run_train(folder, *flags, ranks=2, **env):
@@ -26,10 +27,12 @@ def run_train(folder, *flags, ranks=2, **env):
 
 
 def test_two_ranks_give_one_processs_losses_with_a_clean_log(tmp_path):
-    flags = f"{TINY} --training.global_batch_size 4 --validation.generate_samples 1"
+    flags = f"{TINY} --training.global_batch_size 4 --validation.generate_samples 1 {VALIDATION}"
     assert "Sample 1" in run_train(tmp_path / "two", flags)
     titanlite("train", flags, "--job.dump_folder", tmp_path / "one")
-    assert metrics(tmp_path / "two") == pytest.approx(metrics(tmp_path / "one"), rel=1e-5)
+    for key, count in (("loss", 4), ("val_loss", 2)):
+        assert len(metrics(tmp_path / "two", key)) == count
+        assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-5)
 
 
 @pytest.mark.slow

@@ -25,21 +25,22 @@ def test_an_unknown_device_has_no_mfu():
     assert find_device("NVIDIA A10G") is None and reporter.throughput(1, 1, None)["mfu"] is None
 
 
-def test_tokens_per_second_count_accumulation_and_leave_out_pauses(tmp_path, monkeypatch, log):
+def test_tokens_per_second_are_per_device_with_accumulation_and_without_pauses(tmp_path, monkeypatch, log):
     now = [100.0]
     monkeypatch.setattr(reporter.time, "perf_counter", lambda: now[0])
     config = tiny(
-        "--training.global_batch_size 8 --training.steps 10 --metrics.peak_tflops 1e-3 --job.dump_folder", tmp_path
+        "--training.global_batch_size 16 --training.steps 10 --metrics.peak_tflops 1e-3 --job.dump_folder", tmp_path
     )
     shape = model_shape(config.model)
-    world = World(resolve_layout(config, shape, 1), torch.device("cpu"), meshed=False)
+    world = World(resolve_layout(config, shape, 2), torch.device("cpu"), meshed=False)
+    monkeypatch.setattr(world, "max", lambda each: each)  # there is no second rank to ask
     subject = reporter.Reporter(config, shape, world, 0)
     with subject.paused():
         now[0] += 50
     now[0] += 2
     subject.log_step(4, StepResult(*torch.tensor([1.5, 2.5, 1.5])), 0.1, 1024)
     subject.close()
-    assert metrics(tmp_path, "tps") == {4: 4 * 8 * 32 / 2}
+    assert metrics(tmp_path, "tps") == {4: 4 * 16 * 32 / 2 / 2}  # in 2 seconds, on 2 devices
     assert metrics(tmp_path, "mfu")[4] == pytest.approx(100 * 512 * shape.flops_per_token(32) / 1e9)
     line = (
         r"step:  4  loss:  1\.5000  grad_norm:  2\.5000  memory: +[\d.]+GiB\([\d.]+%\)  tps: 512  tflops: 0\.00  mfu: "

@@ -9,6 +9,7 @@ from flags import case
 from graphs import calls, interpreted
 from harness import build, random_rows, step
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from titanlite.parallel.spawn import run_ranks
 
@@ -151,3 +152,23 @@ def test_collectives_per_step_and_no_float8_weight_saved():
     counts, dtypes = run_ranks(2, count_collectives, list(expected))[0]
     assert counts == expected
     assert dtypes and not any("float8" in each for each in dtypes)
+
+
+def gradient_dtypes_on_the_wire():
+    dtypes = set()
+
+    class Reductions(Operators):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "c10d" and "reduce" in op._opname:
+                dtypes.update(each.dtype for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    for name in ("fsdp bf16", "ddp bf16"):
+        engine = build(case(name), 2)
+        with Reductions():
+            engine.runner.train(random_rows(engine))
+    return dtypes
+
+
+def test_bfloat16_gradients_are_summed_in_float32():
+    assert run_ranks(2, gradient_dtypes_on_the_wire) == [{torch.float32}] * 2
