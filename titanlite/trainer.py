@@ -72,6 +72,7 @@ class Trainer:
                 self.saver.save(self.engine.weights(), self.engine.optimizer.state(), self.step, self.tokens_seen)
 
     def close(self) -> None:
+        gc.unfreeze()  # or libraries report their frozen objects as leaks at exit
         gc.enable()
         self._resources.close()
 

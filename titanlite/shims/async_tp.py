@@ -28,12 +28,10 @@ FUSED_OPS = (
 
 
 def enable(mesh: DeviceMesh) -> None:
-    name = mesh.get_group().group_name
     if mesh.device_type == "cpu":
         _emulate()
-        symmetric._group_name_to_store[name] = dist.HashStore()
-    else:
-        symmetric.enable_symm_mem_for_group(name)  # deprecated, yet the pass fuses nothing without it
+    else:  # deprecated, yet in torch 2.13 the pass fuses nothing without it
+        symmetric.enable_symm_mem_for_group(mesh.get_group().group_name)
 
 
 @contextlib.contextmanager
@@ -89,6 +87,7 @@ def _emulate() -> torch.library.Library:
     replacements: dict[str, Any] = {
         "_pipelined_multi_all_gather_and_consume": _gather_and_consume,
         "_pipelined_produce_and_all2all": _produce_and_exchange,
+        "is_symm_mem_enabled_for_group": lambda _: True,
         "_should_use_fused_all_gather_matmul_native": lambda *_: False,
         "_should_use_multimem_all_gather_matmul": lambda *_: False,
     }

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 
 def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
-    """There is no public way to change a group's timeout."""
-    distributed_c10d._set_pg_timeout(timeout, group)
+    """torch 2.13 has no public way to change a group's timeout."""
+    (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def forget_meshes() -> None:
