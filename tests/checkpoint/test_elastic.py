@@ -12,12 +12,15 @@ from runs import flip, listing, losses, poison, run
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.spawn import run_ranks
 from titanlite.shims.launcher import fresh_store
+from titanlite.shims.tensors import whole
 
 TP, CP, PP = (f"--parallelism.{kind}_parallel_degree 2" for kind in ("tensor", "context", "pipeline"))
 HSDP = "--parallelism.data_parallel_replicate_degree 2"
 GATHERED = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp"
 MUON = "--optimizer.name Muon --optimizer.moment_dtype bfloat16"
 ASYNC = "--checkpoint.async_mode async"
+# Validation gathers weights just before each save.
+VALIDATED = "--validation.enable --validation.freq 2 --validation.samples 4 --validation.fraction 0.1"
 
 
 def chain(out, common, layouts, first=1):
@@ -35,11 +38,18 @@ def test_any_layout_resumes_any_other(out, unbroken):
     assert losses(out) == pytest.approx(unbroken, abs=1e-5)
 
 
+def scales_fit_the_weights(trainer, step):
+    if trainer.config.float8.precompute_float8_dynamic_scale_for_fsdp:
+        name = "layers.0.attention.qkv.weight"
+        scale = trainer.engine.parts[0].get_parameter(name)._local_tensor._precomputed_scale
+        assert float(scale) == pytest.approx(448 / whole(trainer.engine.weights()[name]).abs().max().item())
+
+
 def stopped_and_not(root, cases):
     for index, case in enumerate(cases):
         run(root / f"whole-{index}", case, "--training.steps 4 --checkpoint.no-enable")
         run(root / f"broken-{index}", case, "--training.steps 2", ASYNC)
-        run(root / f"broken-{index}", case, "--training.steps 4")
+        run(root / f"broken-{index}", case, "--training.steps 4", before_step=scales_fit_the_weights)
 
 
 def assert_bit_identical(root, ranks, cases):
@@ -50,7 +60,7 @@ def assert_bit_identical(root, ranks, cases):
 
 
 def test_the_same_layout_resumes_bit_for_bit(tmp_path):
-    assert_bit_identical(tmp_path, 2, [GATHERED, f"{TP} {MUON} --model.name qwen3"])
+    assert_bit_identical(tmp_path, 2, [f"{GATHERED} {VALIDATED}", f"{TP} {MUON} --model.name qwen3"])
 
 
 def faults_on_one_rank(root):

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,19 +55,32 @@ SLOW = {
 }
 
 
-def run_cases(names):
-    size, results = dist.get_world_size(), {}
+def run_cases(names, folder):
     for name in names:
-        config = case(name)
         with interpreted(), count_fused_calls() as fused:
-            found = measure(config, size)
-        results[name] = (found, len(fused))
-    return results
+            found = measure(case(name), dist.get_world_size())
+        torch.save((found, len(fused)), folder / f"{name}-{dist.get_rank()}")
+        dist.barrier()
 
 
 @functools.cache
 def outcomes(size, slow):
-    return run_ranks(size, run_cases, (SLOW if slow else QUICK)[size])
+    """Each case's results by rank, or its crash. After a crash, a new launch takes the cases that are left."""
+    names, results = (SLOW if slow else QUICK)[size], {}
+    with tempfile.TemporaryDirectory() as folder:
+        while left := [name for name in names if name not in results]:
+            crash = None
+            try:
+                run_ranks(size, run_cases, left, Path(folder))
+            except Exception as error:
+                crash = error
+            for name in left:
+                files = [Path(folder, f"{name}-{rank}") for rank in range(size)]
+                if not all(each.exists() for each in files):
+                    results[name] = crash
+                    break
+                results[name] = [torch.load(each) for each in files]
+    return results
 
 
 def parameters():
@@ -77,7 +92,9 @@ def parameters():
 
 @pytest.mark.parametrize(("size", "slow", "name"), list(parameters()))
 def test_layout_equals_one_process(size, slow, name):
-    config, ranks = case(name), [each[name] for each in outcomes(size, slow)]
+    config, ranks = case(name), outcomes(size, slow)[name]
+    if isinstance(ranks, Exception):
+        raise ranks
     reference = measure(plain_config(config, size, CPU), 1)
     allowed = limits(config, CPU)
     if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):

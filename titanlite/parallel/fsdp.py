@@ -50,7 +50,7 @@ def prepare_microbatch(model: FSDPModule, config: Config, *, last: bool) -> None
 
 
 def release_weights(model: Decoder) -> None:
-    """After a forward with no backward, some groups still hold gathered weights, which an update would outdate."""
+    """After a forward with no backward, some groups still hold gathered weights, which a save would store."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
