@@ -148,7 +148,7 @@ BROKEN = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=lambda each: str(each)[:20])
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[name for name, *_ in BROKEN])
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     with pytest.raises(ConfigError) as caught:
         corpus("--training.dataset", write(tmp_path / name, content))

@@ -26,10 +26,12 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, *, overlapped: bool)
         if name.endswith(COLUMN_SHARDED):
             parallelize_module(module, mesh, column(input_layouts=Shard(0)), src_data_rank=None)
         elif name.endswith(ROW_SHARDED):
+            # A rowwise matmul gives bfloat16. Async TP can only fuse it if the widening follows the reduction.
+            rowwise = is_float8(module) and row is RowwiseParallel
+            if narrowed := overlapped and rowwise and model.compute_dtype == torch.float32:
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
             parallelize_module(module, mesh, row(output_layouts=Shard(0)), src_data_rank=None)
-            if overlapped and is_float8(module) and row is RowwiseParallel and model.compute_dtype == torch.float32:
-                # A rowwise matmul gives bfloat16. Async TP can only fuse it if the widening follows the reduction.
-                module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16(), prepend=True)
+            if narrowed:
                 module.register_forward_hook(lambda _, inputs, output: output.float())
         elif isinstance(module, RMSNorm):
             # A QK-norm sees a slice of the heads, not of the tokens. Either way the ranks' gradients add up.
