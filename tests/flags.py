@@ -1,5 +1,6 @@
 """Short names for flags, so that a case reads as "tp qwen3 rowwise full"."""
 
+import torch
 from harness import tiny
 
 _SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
@@ -48,3 +49,8 @@ FLAGS = {
 def case(names, *more):
     # A large epsilon makes AdamW's first update follow the gradient, not only its sign.
     return tiny("--optimizer.eps 1e-3 --optimizer.lr 1e-2", *(FLAGS[each] for each in names.split()), *more)
+
+
+def supported(names):
+    """The cases that this torch can run."""
+    return [each for each in names if torch.__version__ >= "2.13" or not {"zerobubble", "zbv"} & set(each.split())]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from titanlite.config import Config, Shape
+from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.errors import ConfigError
 from titanlite.float8.convert import apply_float8, has_float8_matmul, refresh_scales
 from titanlite.float8.selection import choose_layers, describe
@@ -60,7 +61,7 @@ class Engine:
 
 def build_engine(config: Config, shape: Shape, world: World, separator: int | None = None) -> Engine:
     """The weights have memory but no values yet: initialize or load them."""
-    _check_device(config, world.device, separator)
+    _check_machine(config, world.device, separator)
     parts = build_parts(config, shape, world)
     for part in parts:
         materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else world.device)
@@ -131,7 +132,7 @@ def _build_optimizer(config: Config, shape: Shape, world: World, parts: list[Dec
     return Optimizer([*groups, (AdamW(config.optimizer, narrow), rest)], config, world)
 
 
-def _check_device(config: Config, device: torch.device, separator: int | None) -> None:
+def _check_machine(config: Config, device: torch.device, separator: int | None) -> None:
     problems, on_gpu = [], device.type == "cuda"
     if config.model.document_masking and separator is None:
         problems.append("model.document_masking needs to know which id ends a document. Set data.separator_id.")
@@ -144,6 +145,12 @@ def _check_device(config: Config, device: torch.device, separator: int | None) -
         and not has_float8_matmul(device)
     ):
         problems.append("parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to emulate.")
+    schedule = config.parallelism.pipeline_parallel_schedule
+    if config.parallelism.pipeline_parallel_degree > 1 and schedule in ZERO_BUBBLE and torch.__version__ < "2.13":
+        problems.append(
+            f'parallelism.pipeline_parallel_schedule = "{schedule}" needs torch 2.13 or newer, and this is '
+            f"{torch.__version__}. Use Interleaved1F1B."
+        )
     if problems:
         raise ConfigError(*problems)
     if config.debug.deterministic:

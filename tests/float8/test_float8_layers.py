@@ -1,6 +1,6 @@
 import pytest
 import torch
-from flags import case
+from flags import case, supported
 from graphs import interpreted
 from harness import build, random_rows, step
 
@@ -74,7 +74,9 @@ def test_the_matmuls_meet_cudas_shape_and_stride_rules(name):
     shape = model_shape(config.model)
     (model,) = build_parts(config, shape, World(resolve_layout(config, shape, 1), torch.device("cpu"), meshed=False))
     ids = torch.zeros(2, 32, dtype=torch.int64, device="meta")
-    model(ids, ids, ids).backward()
+    # In 2.11 the meta device lacks the bfloat16 head's matmul into float32, which CUDA has.
+    labels = ids if config.float8.head or torch.__version__ >= "2.13" else None
+    model(ids, ids, labels).sum().backward()
     assert all(each.grad.shape == each.shape for each in model.parameters())
 
 
@@ -127,7 +129,7 @@ def health_in_layouts():
             "pp zerobubble rowwise",
             "cp rowwise full",
         )
-        return [health(name, 2) for name in names]
+        return [health(name, 2) for name in supported(names)]
 
 
 def test_measuring_health_does_not_change_the_run():

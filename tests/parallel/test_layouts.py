@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from flags import case
+from flags import case, supported
 from graphs import interpreted
 
 from titanlite.parallel.spawn import run_ranks
@@ -26,7 +26,7 @@ QUICK = {
         *("tp tensorwise gather8 op", "tp tensorwise head8 qwen2", "tp rowwise lean", "tp gw_hp full qwen3"),
         *("tp own op", "pp own", "cp", "cp onekv documents qwen3 op", "cp rowwise"),
         *("pp", "pp gpipe accumulate documents", "pp interleaved full", "pp zerobubble", "pp zbv muon"),
-        *("pp tensorwise gather8 op", "pp bf16 offload"),
+        *("pp tensorwise gather8 op", "pp bf16 offload", "pp zerobubble rowwise", "pp zbv tensorwise gather8"),
         *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise full"),
         *("async tensorwise batch1 gather8", "pp compile op"),
     ],
@@ -66,7 +66,7 @@ def run_cases(names, folder):
 @functools.cache
 def outcomes(size, slow):
     """Each case's results by rank, or its crash. After a crash, a new launch takes the cases that are left."""
-    names, results = (SLOW if slow else QUICK)[size], {}
+    names, results = supported((SLOW if slow else QUICK)[size]), {}
     with tempfile.TemporaryDirectory() as folder:
         while left := [name for name in names if name not in results]:
             crash = None
@@ -87,7 +87,8 @@ def parameters():
     for slow, table in enumerate([QUICK, SLOW]):
         for size, names in table.items():
             marks = [pytest.mark.xdist_group(f"layouts-{size}-{slow}"), *[pytest.mark.slow] * slow]
-            yield from (pytest.param(size, slow, name, marks=marks, id=f"{size}-{name}") for name in names)
+            for name in supported(names):
+                yield pytest.param(size, slow, name, marks=marks, id=f"{size}-{name}")
 
 
 @pytest.mark.parametrize(("size", "slow", "name"), list(parameters()))

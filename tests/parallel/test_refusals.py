@@ -1,11 +1,14 @@
 import pytest
+import torch
 from flags import case
 from harness import words
 
+from titanlite.build import build_engine
 from titanlite.config import load_config, model_shape
 from titanlite.config.loading import shipped_configs
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import resolve_layout, stage_layers, stage_ranks
+from titanlite.parallel.world import World
 
 
 def layout_of(config, size, saved=None):
@@ -40,6 +43,13 @@ def test_refused_before_launch(names, flags, size, message):
     with pytest.raises(ConfigError) as error:
         layout_of(case(names, flags), size)
     assert message in str(error.value)
+
+
+def test_zero_bubble_schedules_are_refused_on_an_older_torch(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
+    config = case("pp zerobubble")
+    with pytest.raises(ConfigError, match=r"needs torch 2\.13 or newer, and this is 2\.11"):
+        build_engine(config, model_shape(config.model), World(layout_of(config, 2), torch.device("cpu"), meshed=False))
 
 
 def test_accumulation_follows_the_data_parallel_degree():

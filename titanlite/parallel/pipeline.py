@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
 from titanlite.config import Config
@@ -10,7 +11,6 @@ from titanlite.models import Decoder
 from titanlite.parallel.layout import stage_ranks
 from titanlite.parallel.runner import Batch, Runner
 from titanlite.parallel.world import World
-from titanlite.shims.pipeline import Stage
 
 
 class PipelineRunner(Runner):
@@ -24,7 +24,7 @@ class PipelineRunner(Runner):
         hidden = self._activations(tokens, torch.device("meta")).requires_grad_()
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
-            Stage(
+            PipelineStage(
                 part,
                 index,
                 len(self.owners),
