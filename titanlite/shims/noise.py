@@ -11,6 +11,8 @@ _WARNINGS = (
     r"TensorFloat32 tensor cores",
     r"(?s).*Online softmax is disabled",
     r"Profiler clears events|Warning: Profiler clears events",
+    # Inductor may hand back a view. That is safe in our block, which changes no input; a user's block is still warned.
+    r"FSDP2-wrapped module \(FSDPBlock\) returned a view",
 )
 
 
@@ -23,5 +25,6 @@ def silence_libraries() -> None:
         "torch.utils._pytree",
         "torch.distributed.tensor._redistribute",
         "torch._higher_order_ops.wrap",
+        "torch._inductor.fx_passes.micro_pipeline_tp",  # the log counts what was fused
     ):
         logging.getLogger(name).setLevel(logging.ERROR)
