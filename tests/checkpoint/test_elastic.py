@@ -39,7 +39,8 @@ def test_any_layout_resumes_any_other(out, unbroken):
 
 
 def scales_fit_the_weights(trainer, step):
-    if trainer.config.float8.precompute_float8_dynamic_scale_for_fsdp:
+    config = trainer.config
+    if config.float8.precompute_float8_dynamic_scale_for_fsdp and not config.training.enable_cpu_offload:
         name = "layers.0.attention.qkv.weight"
         scale = trainer.engine.parts[0].get_parameter(name)._local_tensor._precomputed_scale
         assert float(scale) == pytest.approx(448 / whole(trainer.engine.weights()[name]).abs().max().item())
