@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from titanlite.config import load_config, model_shape
-from titanlite.config.shapes import PRESETS
+from titanlite.config.shapes import PRESETS, model_title
 from titanlite.errors import ConfigError
 from titanlite.models import IGNORE, Decoder, attention, create_model
 from titanlite.models.head import Head, chunk_size
@@ -49,6 +49,11 @@ def test_presets_have_the_published_size(name, flavor):
     with torch.device("meta"):
         built = sum(each.numel() for each in Decoder(shape).parameters())
     assert built == shape.parameters == PARAMETERS[name, flavor]
+
+
+def test_a_reshaped_model_does_not_go_by_its_flavor():
+    assert model_title(load_config(["--model.flavor=8B", "--model.dim=4096"]).model) == "llama3 8B"
+    assert model_title(tiny().model) == "llama3 with dim 64 and 2 layers"
 
 
 def test_flops_per_token():

@@ -147,6 +147,14 @@ def model_shape(model: Model) -> Shape:
     return Shape(**keys)
 
 
+def model_title(model: Model) -> str:
+    """For people. A flavor that other keys or a loaded model have reshaped would mislead them."""
+    shape = model_shape(model)
+    if shape.parameters == model_shape(Model(name=model.name, flavor=model.flavor)).parameters:
+        return f"{model.name} {model.flavor}"
+    return f"{model.name} with dim {shape.dim} and {shape.n_layers} layers"
+
+
 def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})

@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from titanlite.config.devices import FIGURES, Device
+from titanlite.config.shapes import model_title
 from titanlite.planning.advice import advise_float8
 from titanlite.planning.job import Job
 from titanlite.planning.memory import GIB, estimate_ranks, state_bytes, usable_gib
@@ -50,7 +51,7 @@ def render(plan: Plan, job: Job) -> str:
     verdict = "fits in" if plan["fits"] else "does NOT fit in"
     sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in plan["sent_bytes_per_step"].items() if size)
     lines = [
-        f"{config.model.name} {config.model.flavor}: {plan['parameters']:,} parameters, "
+        f"{model_title(config.model)}: {plan['parameters']:,} parameters, "
         f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
         f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} tokens, "
         f"in microbatches of {layout.microbatch}. Checkpointing: {job.checkpointing}.",

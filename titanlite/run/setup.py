@@ -12,6 +12,7 @@ from titanlite.checkpoint.resume import Start
 from titanlite.checkpoint.saver import Saver
 from titanlite.checkpoint.store import checkpoint_folder
 from titanlite.config import Config, Shape, to_toml
+from titanlite.config.shapes import model_title
 from titanlite.data import Corpus, Loader, load_tokenizer, open_data
 from titanlite.errors import ConfigError
 from titanlite.log import logger
@@ -72,7 +73,7 @@ def _announce(config: Config, shape: Shape, world: World) -> None:
     if config.job.print_config:
         logger.info("Config:\n%s", to_toml(config))
     dtype = str(compute_dtype(config, world.device)).removeprefix("torch.")
-    logger.info("Model: %s %s, %s parameters, %s compute", model.name, model.flavor, f"{shape.parameters:,}", dtype)
+    logger.info("Model: %s, %s parameters, %s compute", model_title(model), f"{shape.parameters:,}", dtype)
     logger.info(
         "Layout: %s on %s. A step is %d sequences of %d tokens: %d data-parallel x %d local x %d accumulated.",
         layout, world.device.type, layout.global_batch, config.training.seq_len, layout.data, layout.local_batch,
