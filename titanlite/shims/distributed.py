@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
     """torch 2.13 has no public way to change a group's timeout."""
-    (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
+    if dist.get_backend(group) != "fake":  # a dry run's groups have none
+        (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def forget_meshes() -> None:
