@@ -41,7 +41,7 @@ class Work:
         }
         if self.float8:
             values["model.converters"] = "quantize.linear.float8"
-            values["quantize.linear.float8.filter_fqns"] = "output"
+            values["quantize.linear.float8.filter_fqns"] = "" if "--float8.head" in self.own_flags else "output"
         return [f"--{key}={value}" for key, value in values.items()] + ["--compile.enable"] * self.compiled
 
 
@@ -99,9 +99,7 @@ TABLES = {
         "Qwen2.5 1.5B, 524,288 tokens a step, bfloat16 moments. llmq reports 73,000 tokens/s on one H100",
         {
             "float8 blocks": _LLMQ,
-            "float8 blocks and head": replace(
-                _LLMQ, own_flags=f"{_LLMQ.own_flags} --float8.head --float8.filter_fqns="
-            ),
+            "float8 blocks and head": replace(_LLMQ, own_flags=f"{_LLMQ.own_flags} --float8.head"),
         },
         with_peer=False,
     ),
