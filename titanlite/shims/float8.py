@@ -37,7 +37,7 @@ def round_trip(tensor: Tensor, layer: Any, role: str) -> Tensor:
 
 @functools.cache
 def provide_cpu_matmul() -> torch.library.Library:
-    """torch's own takes no rowwise scales before 2.13, and is many times slower than float32.
+    """torch's own takes no rowwise scales before 2.13, and is slower than float32.
 
     The cache keeps the registration alive.
     """
