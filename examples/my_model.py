@@ -21,4 +21,6 @@ class SandwichBlock(Block):
 
 def scale_embeddings(model: Decoder) -> None:
     if model.embedding is not None:  # a pipeline stage may lack it
-        model.embedding.register_forward_hook(lambda module, inputs, output: output * model.shape.dim**0.5)
+        model.embedding.register_forward_hook(
+            lambda module, inputs, output: output * model.shape.dim**0.5
+        )

@@ -29,7 +29,9 @@ def install_peer(folder: Path, wheels: Path | None) -> str:
         ours = [each for each in sys.path if each.endswith("-packages")]
         (packages / "shared.pth").write_text("\n".join(ours))
         source = ["--no-index", "--find-links", str(wheels)] if wheels else []
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *source, "torchtitan==0.2.2"], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", *source, "torchtitan==0.2.2"], check=True
+        )
         (folder / "installed").touch()
     return python
 
@@ -47,8 +49,12 @@ def run(python: str, trainer: str, work: Work) -> dict[str, float] | None:
     sys.exit(f"{trainer} failed on {work}:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
 
 
-def measure(pythons: dict[str, str], works: dict[str, Work], rounds: int) -> dict[tuple[str, str], Runs]:
-    results: dict[tuple[str, str], Runs] = {(trainer, name): [] for name in works for trainer in pythons}
+def measure(
+    pythons: dict[str, str], works: dict[str, Work], rounds: int
+) -> dict[tuple[str, str], Runs]:
+    results: dict[tuple[str, str], Runs] = {
+        (trainer, name): [] for name in works for trainer in pythons
+    }
     fitting = list(results)
     for _ in range(rounds):
         for trainer, name in list(fitting):
@@ -72,12 +78,13 @@ def report(results: dict[tuple[str, str], Runs]) -> None:
         speeds = [each["tps"] for each in runs]
         figures = "out of memory | |"
         if runs:
-            figures = (
-                f"{median(runs, 'tps'):,.0f} | {min(speeds):,.0f} to {max(speeds):,.0f} | {median(runs, 'gib'):.2f}"
-            )
+            figures = f"{median(runs, 'tps'):,.0f} | {min(speeds):,.0f} to {max(speeds):,.0f} | {median(runs, 'gib'):.2f}"
         print(f"| {trainer} | {name} | {figures} |")
     fitted = {key: runs for key, runs in results.items() if runs}
-    best = {side: max(median(runs, "tps") for key, runs in fitted.items() if key[0] == side) for side, _ in fitted}
+    best = {
+        side: max(median(runs, "tps") for key, runs in fitted.items() if key[0] == side)
+        for side, _ in fitted
+    }
     if len(best) == 2:
         print(f"\nTokens/s over torchtitan, each at its best: {best['ours'] / best['peer']:.2f}")
     for (trainer, name), runs in fitted.items():
@@ -88,12 +95,22 @@ def report(results: dict[tuple[str, str], Runs]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"{', '.join(TABLES)} (default: the CPU's two)")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "tables", nargs="*", metavar="TABLE", help=f"{', '.join(TABLES)} (default: the CPU's two)"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="runs of each setting (default 5)")
-    parser.add_argument("--wheels", type=Path, help="install torchtitan from this folder, with no network")
-    parser.add_argument("--peer", type=Path, default=HERE.parent / ".cache" / "peer", help="its environment")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the GPU tables on a CPU")
+    parser.add_argument(
+        "--wheels", type=Path, help="install torchtitan from this folder, with no network"
+    )
+    parser.add_argument(
+        "--peer", type=Path, default=HERE.parent / ".cache" / "peer", help="its environment"
+    )
+    parser.add_argument(
+        "--toy", action="store_true", help="tiny sizes, to try the GPU tables on a CPU"
+    )
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"{unknown.pop()} is not a table. Use {', '.join(TABLES)}.")
@@ -103,7 +120,9 @@ def main() -> None:
         # torchtitan has no compiled float8 without a GPU.
         if table.with_peer and not (options.toy and "float8" in name):
             pythons["peer"] = install_peer(options.peer, options.wheels)
-        works = {setting: toy(work) if options.toy else work for setting, work in table.works.items()}
+        works = {
+            setting: toy(work) if options.toy else work for setting, work in table.works.items()
+        }
         print(f"\n## {name}: {table.title}{' (toy sizes)' * options.toy}\n", flush=True)
         report(measure(pythons, works, options.rounds))
 

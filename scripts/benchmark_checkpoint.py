@@ -37,9 +37,15 @@ def interval(trainer: Trainer, *, saving: bool) -> tuple[float, float]:
 
 def measure(config: Config) -> tuple[float, float, int]:
     with contextlib.closing(Trainer(config)) as trainer:
-        rounds = [(interval(trainer, saving=True), interval(trainer, saving=False)) for _ in range(ROUNDS)]
+        rounds = [
+            (interval(trainer, saving=True), interval(trainer, saving=False)) for _ in range(ROUNDS)
+        ]
     stall = statistics.median(saving[0] for saving, _ in rounds)
-    return stall, statistics.median(saving[1] - bare[1] for saving, bare in rounds), trainer.engine.shape.parameters
+    return (
+        stall,
+        statistics.median(saving[1] - bare[1] for saving, bare in rounds),
+        trainer.engine.shape.parameters,
+    )
 
 
 def main(flags: list[str], scratch: str) -> None:
@@ -47,8 +53,15 @@ def main(flags: list[str], scratch: str) -> None:
     config = load_config([*JOB.split(), f"--job.dump_folder={scratch}", *flags])
     results = {}
     for mode in ("disabled", "async", "async_with_pinned_mem"):
-        keys = {"enable": True, "async_mode": mode, "keep_latest_k": 1, "folder": f"benchmark-{mode}"}
-        results[mode] = stall, cost, parameters = measure(config.replace({f"checkpoint.{k}": keys[k] for k in keys}))
+        keys = {
+            "enable": True,
+            "async_mode": mode,
+            "keep_latest_k": 1,
+            "folder": f"benchmark-{mode}",
+        }
+        results[mode] = stall, cost, parameters = measure(
+            config.replace({f"checkpoint.{k}": keys[k] for k in keys})
+        )
         if rank_logs():
             print(
                 f"{parameters:,} parameters, async_mode {mode}: stall {stall * 1e3:.0f} ms "

@@ -24,7 +24,9 @@ CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
 
 
 def opened(dataset: Path, tokenizer: Tokenizer, *flags: str) -> Corpus:
-    config = load_config([f"--training.dataset={dataset}", f"--data.cache_folder={dataset.parent}/cache", *flags])
+    config = load_config(
+        [f"--training.dataset={dataset}", f"--data.cache_folder={dataset.parent}/cache", *flags]
+    )
     return open_data(config, tokenizer, vocab_size=2**20)
 
 
@@ -38,7 +40,14 @@ def timed(work: Callable[[], object]) -> np.ndarray:
 def peak_megabytes(dataset: Path, tokenizer: str) -> float:
     """In a new process. Its ru_maxrss would include its parent's."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return int(re.findall(r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer)))[0]) / 1000
+        return (
+            int(
+                re.findall(
+                    r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer))
+                )[0]
+            )
+            / 1000
+        )
 
 
 def _status_after_opening(dataset: Path, tokenizer: str) -> str:
@@ -49,15 +58,24 @@ def _status_after_opening(dataset: Path, tokenizer: str) -> str:
 def as_tiktoken(tokenizer_json: str, path: Path) -> str:
     """GPT-2's merges in Llama 3's format. Its vocabulary writes the unprintable bytes as U+0100 and up."""
     plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    byte = {chr(b): b for b in plain} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*plain}))}
+    byte = {chr(b): b for b in plain} | {
+        chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*plain}))
+    }
     ranks = json.loads(Path(tokenizer_json).read_bytes())["model"]["vocab"].items()
-    path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(bytes(byte[c] for c in word)), i) for word, i in ranks))
+    path.write_bytes(
+        b"".join(
+            b"%s %d\n" % (base64.b64encode(bytes(byte[c] for c in word)), i) for word, i in ranks
+        )
+    )
     return str(path)
 
 
 def library_batch(tokenizer: Any, texts: list[str]) -> object:
     if isinstance(tokenizer, JsonTokenizer):
-        return [each.ids for each in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            each.ids
+            for each in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
     if isinstance(tokenizer, TiktokenTokenizer):
         return tokenizer.backend.encode_ordinary_batch(texts, num_threads=cores())
     return tokenizer.backend.encode(texts, num_threads=cores())
@@ -71,8 +89,14 @@ def tokenizing(folder: Path) -> None:
     small.write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
     large.write_text(small.read_text() * 10)
     gpt2 = hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    print(f"Tokenizing {len(text) / 1e6:.0f} MB on {cores()} cores, file to cache, against the library's batch call:")
-    for path in (gpt2, hf_hub_download("google-t5/t5-small", "spiece.model"), as_tiktoken(gpt2, folder / "gpt2.model")):
+    print(
+        f"Tokenizing {len(text) / 1e6:.0f} MB on {cores()} cores, file to cache, against the library's batch call:"
+    )
+    for path in (
+        gpt2,
+        hf_hub_download("google-t5/t5-small", "spiece.model"),
+        as_tiktoken(gpt2, folder / "gpt2.model"),
+    ):
         tokenizer, rounds = load_tokenizer(path), []
         for _ in range(ROUNDS):  # the two sides take turns, so that both meet the same load
             library = timed(partial(library_batch, tokenizer, texts))
@@ -80,9 +104,13 @@ def tokenizing(folder: Path) -> None:
             shutil.rmtree(folder / "cache")
         library, ours = np.min(rounds, axis=0)
         (clock, cpu), kind = library / ours, type(tokenizer).__name__.removesuffix("Tokenizer")
-        print(f"  {kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, {clock:.0%} of its speed ({cpu:.0%} by CPU)")
+        print(
+            f"  {kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, {clock:.0%} of its speed ({cpu:.0%} by CPU)"
+        )
     once, tenfold = peak_megabytes(small, gpt2), peak_megabytes(large, gpt2)
-    print(f"  peak memory {once:.0f} MB, and {tenfold:.0f} MB at ten times the text ({tenfold / once:.2f}x)")
+    print(
+        f"  peak memory {once:.0f} MB, and {tenfold:.0f} MB at ten times the text ({tenfold / once:.2f}x)"
+    )
 
 
 def token_files(folder: Path) -> None:
@@ -92,7 +120,11 @@ def token_files(folder: Path) -> None:
     for seq_len in (128, 2048, 8192):
         corpus = opened(path, tokenizer, f"--training.seq_len={seq_len}")
         loader, steps = corpus.train_loader(global_batch_size=32, dp_rank=0, dp_size=1), 1000
-        _, cpu = timed(partial(lambda each, count: all(next(each).size for _ in range(count)), loader, steps))
+        _, cpu = timed(
+            partial(
+                lambda each, count: all(next(each).inputs.size for _ in range(count)), loader, steps
+            )
+        )
         loader.close()
         print(f"  seq_len {seq_len:<5}{steps * 32 * seq_len / cpu / 1e6:6.1f} million tokens")
     print("Start-up with a token file:")
@@ -102,7 +134,9 @@ def token_files(folder: Path) -> None:
         start = time.perf_counter()
         peak, first = peak_megabytes(path, "bytes"), time.perf_counter() - start
         later = min(timed(partial(opened, path, tokenizer))[0] for _ in range(5))
-        print(f"  {gigabytes:4} GB: first process {first:.1f} s and {peak:.0f} MB, later opens {later * 1000:.1f} ms")
+        print(
+            f"  {gigabytes:4} GB: first process {first:.1f} s and {peak:.0f} MB, later opens {later * 1000:.1f} ms"
+        )
 
 
 if __name__ == "__main__":

@@ -17,16 +17,22 @@ def make_checkpoint(folder: str) -> None:
     from titanlite.config import load_config
     from titanlite.trainer import train
 
-    train(load_config([*JOB.split(), "--job.dump_folder", folder, "--data.cache_folder", f"{folder}/cache"]))
+    train(
+        load_config(
+            [*JOB.split(), "--job.dump_folder", folder, "--data.cache_folder", f"{folder}/cache"]
+        )
+    )
 
 
 def peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def measure(folder: str, shard_mib: int) -> str:
-    from titanlite.checkpoint import export
     from titanlite.checkpoint.store import find_checkpoint
+    from titanlite.huggingface import export
     from titanlite.models import create_model
 
     saved, export.SHARD_BYTES = find_checkpoint(folder), shard_mib * MIB
@@ -39,7 +45,10 @@ def measure(folder: str, shard_mib: int) -> str:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool,
+    ):
         pool.apply(make_checkpoint, [folder])
         for shard_mib in (64, 128, 512):
             print(pool.apply(measure, [folder, shard_mib]))

@@ -15,6 +15,7 @@ import torch
 from titanlite.build import build_engine
 from titanlite.cli import report
 from titanlite.config import Config, Shape, load_config, model_shape
+from titanlite.data import make_batch
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.spawn import run_ranks
@@ -105,46 +106,74 @@ def on_fake_tensors(size: int, flags: list[str]) -> tuple[float, float]:
 def for_real(size: int, flags: list[str], *, gpus: bool) -> tuple[float, float]:
     job = _job(size, flags)
     peak = max(run_ranks(size, _real_peak, job.config, job.shape, job.layout, gpus=gpus))
-    return max(each.total for each in estimate_ranks(Job(job.config, job.shape, job.layout, on_gpu=gpus))), peak / GIB
+    return max(
+        each.total for each in estimate_ranks(Job(job.config, job.shape, job.layout, on_gpu=gpus))
+    ), peak / GIB
 
 
 def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
     if (device := local_device()).type == "cpu":
         return trace_step(config, shape, layout)
-    world = World(layout, device, meshed=layout.world_size > 1 or config.training.enable_cpu_offload)
+    world = World(
+        layout, device, meshed=layout.world_size > 1 or config.training.enable_cpu_offload
+    )
     engine = build_engine(config, shape, world, separator=0)
     engine.initialize()
     size = (min(layout.accumulation, PASSES) * layout.local_batch, config.training.seq_len + 1)
     for step in (1, 2):
         torch.cuda.reset_peak_memory_stats()  # the first step also holds the compiler's benchmarks
         rows = np.random.default_rng(step).integers(shape.vocab_size, size=size)
-        engine.optimizer.step(step, config.optimizer.lr, engine.runner.train(rows))
+        engine.optimizer.step(step, config.optimizer.lr, engine.runner.train(make_batch(rows)))
         engine.weights_changed()
     return torch.cuda.max_memory_allocated()
 
 
 def show(case: str, size: int, tensors: str, estimate: float, peak: float) -> bool:
     error = estimate / peak - 1
-    print(f"| {case} | {size} | {tensors} | {estimate:.4g} | {peak:.4g} | {error:+.1%} |", flush=True)
+    print(
+        f"| {case} | {size} | {tensors} | {estimate:.4g} | {peak:.4g} | {error:+.1%} |", flush=True
+    )
     return abs(error) <= TOLERANCE
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--measure", action="store_true", help="run the job that the other flags describe")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--measure", action="store_true", help="run the job that the other flags describe"
+    )
     parser.add_argument("--world-size", type=int, default=1, help="its number of ranks")
     options, flags = parser.parse_known_args()
     if flags and not options.measure:
         parser.error("config flags need --measure")
-    print("| job | ranks | tensors | estimate, GiB | measured, GiB | error |\n|---|--:|---|--:|--:|--:|")
+    print(
+        "| job | ranks | tensors | estimate, GiB | measured, GiB | error |\n|---|--:|---|--:|--:|--:|"
+    )
     if options.measure:
         size, gpus = options.world_size, torch.cuda.is_available()
-        close = [show(" ".join(flags), size, "GPU" if gpus else "real", *for_real(size, flags, gpus=gpus))]
+        close = [
+            show(
+                " ".join(flags), size, "GPU" if gpus else "real", *for_real(size, flags, gpus=gpus)
+            )
+        ]
     else:
-        close = [show(case, size, "real", *for_real(size, expand(case), gpus=False)) for size, case in REAL]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
+        close = [
+            show(case, size, "real", *for_real(size, expand(case), gpus=False))
+            for size, case in REAL
+        ]
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1
+        ) as pool:
             for size, case in FAKE:
-                close.append(show(case, size, "fake", *pool.submit(on_fake_tensors, size, expand(case)).result()))
+                close.append(
+                    show(
+                        case,
+                        size,
+                        "fake",
+                        *pool.submit(on_fake_tensors, size, expand(case)).result(),
+                    )
+                )
     sys.exit(0 if all(close) else 1)
 
 

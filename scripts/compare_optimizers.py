@@ -25,7 +25,16 @@ LENGTHS = (100, 200, 400)
 def validation_loss(optimizer: str, steps: int, lr: float) -> float:
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--optimizer.name {optimizer} --optimizer.lr {lr} --training.steps {steps} {JOB}"
-        train(load_config([*flags.split(), f"--lr_scheduler.warmup_steps={steps // 10}", "--job.dump_folder", folder]))
+        train(
+            load_config(
+                [
+                    *flags.split(),
+                    f"--lr_scheduler.warmup_steps={steps // 10}",
+                    "--job.dump_folder",
+                    folder,
+                ]
+            )
+        )
         return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
 
 

@@ -28,17 +28,27 @@ TOY = "--model.dim 64 --model.n_layers 2 --model.n_heads 4 --training.steps 10 -
 def final_loss(flags: str) -> float:
     """On held-out text. A run that meets a NaN exits with an error."""
     with tempfile.TemporaryDirectory() as folder:
-        common = "--training.mixed_precision_param bfloat16 --validation.enable --validation.freq 1000"
+        common = (
+            "--training.mixed_precision_param bfloat16 --validation.enable --validation.freq 1000"
+        )
         command = f"-m titanlite train {common} --validation.generate_samples 0 --metrics.log_freq 100 {flags}"
-        if subprocess.run([sys.executable, *command.split(), "--job.dump_folder", folder], cwd=ROOT).returncode:
+        if subprocess.run(
+            [sys.executable, *command.split(), "--job.dump_folder", folder], cwd=ROOT
+        ).returncode:
             return math.nan
         return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
 
 
 def converges(flags: str) -> bool:
     baseline = final_loss(flags)
-    gaps = {recipe: final_loss(f"{flags} --float8.recipe_name {recipe}") / baseline - 1 for recipe in RECIPES}
-    print(f"bfloat16 ends at {baseline:.4f};", ", ".join(f"{recipe} {gap:+.2%}" for recipe, gap in gaps.items()))
+    gaps = {
+        recipe: final_loss(f"{flags} --float8.recipe_name {recipe}") / baseline - 1
+        for recipe in RECIPES
+    }
+    print(
+        f"bfloat16 ends at {baseline:.4f};",
+        ", ".join(f"{recipe} {gap:+.2%}" for recipe, gap in gaps.items()),
+    )
     return all(abs(gap) <= 0.01 for gap in gaps.values())
 
 
@@ -60,12 +70,21 @@ def commands(toy: bool, wheels: Path | None) -> dict[str, list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(commands(False, None))} (default: all that need one GPU)"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--wheels", type=Path, help="a folder with torchtitan 0.2.2 and what it needs")
-    parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "acceptance", help="for each part's log")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"{', '.join(commands(False, None))} (default: all that need one GPU)",
+    )
+    parser.add_argument(
+        "--wheels", type=Path, help="a folder with torchtitan 0.2.2 and what it needs"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "outputs" / "acceptance", help="for each part's log"
+    )
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on a CPU")
     parser.add_argument("--converge", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -74,19 +93,26 @@ def main() -> None:
     known = commands(options.toy, options.wheels)
     if unknown := set(options.parts) - set(known):
         parser.error(f"{unknown.pop()} is not a part. Use {', '.join(known)}.")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    }
     if options.toy:
         environment |= {"TITANLITE_TOY": "1", "CUDA_VISIBLE_DEVICES": ""}
     options.out.mkdir(parents=True, exist_ok=True)
     failures = 0
     for name in options.parts or [each for each in known if each != "tests-two-gpus"]:
         start, log = time.monotonic(), options.out / f"{name}.log"
-        with log.open("w") as file:  # written as it goes, so a part that is cut short still leaves its figures
+        with log.open(
+            "w"
+        ) as file:  # written as it goes, so a part that is cut short still leaves its figures
             command = [sys.executable, "-u", *known[name]]
-            status = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file).returncode
+            status = subprocess.run(
+                command, cwd=ROOT, env=environment, stdout=file, stderr=file
+            ).returncode
         print(*log.read_text().splitlines()[-20:], sep="\n")
         print(
-            f"== {name} {'FAILED' if status else 'finished'} in {time.monotonic() - start:.0f} s; see {log}", flush=True
+            f"== {name} {'FAILED' if status else 'finished'} in {time.monotonic() - start:.0f} s; see {log}",
+            flush=True,
         )
         failures += status != 0
     sys.exit(failures > 0)

@@ -8,5 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"].get(sys.argv[1], []))
+wanted = map(
+    Requirement, project["dependencies"] + project["optional-dependencies"].get(sys.argv[1], [])
+)
 sys.exit(not all(each.specifier.contains(version(each.name), prereleases=True) for each in wanted))

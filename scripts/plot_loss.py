@@ -19,7 +19,11 @@ RUNS = {
 
 def losses(ranks: int, flags: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        common = ["--training.global_batch_size=8", "--metrics.log_freq=1", f"--job.dump_folder={folder}"]
+        common = [
+            "--training.global_batch_size=8",
+            "--metrics.log_freq=1",
+            f"--job.dump_folder={folder}",
+        ]
         command = [str(ROOT / "run_train.sh"), *common, *flags.split()]
         subprocess.run(command, env=os.environ | {"NGPU": str(ranks)}, check=True)
         records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())

@@ -40,18 +40,29 @@ TOLERANCE = 1e-3  # layouts round differently, and training amplifies that
 def rank_main(config: Config, rank: int, size: int, store: Path) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if size > 1:
-        dist.init_process_group("gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size)
+        dist.init_process_group(
+            "gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size
+        )
     train(config)
 
 
-def launch(config: Config, size: int, kill_when: Callable[[], bool] = lambda: False, delay: float = 0) -> bool:
+def launch(
+    config: Config, size: int, kill_when: Callable[[], bool] = lambda: False, delay: float = 0
+) -> bool:
     """Whether it was killed. Any other failure ends the soak."""
     with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=rank_main, args=(config, n, size, Path(folder, "store"))) for n in range(size)]
+        ranks = [
+            fork.Process(target=rank_main, args=(config, n, size, Path(folder, "store")))
+            for n in range(size)
+        ]
         for each in ranks:
             each.start()
-        while not kill_when() and not any(each.exitcode for each in ranks) and any(each.is_alive() for each in ranks):
+        while (
+            not kill_when()
+            and not any(each.exitcode for each in ranks)
+            and any(each.is_alive() for each in ranks)
+        ):
             time.sleep(0.005)
         time.sleep(delay)
         statuses = [each.exitcode for each in ranks]
@@ -72,7 +83,9 @@ def losses(folder: Path) -> list[tuple[int, float]]:
 def soak(root: Path, kills: int, seed: int, max_ranks: int) -> None:
     chance, steps, broken = random.Random(seed), STEPS_PER_KILL * kills + 30, root / "broken"
     config = load_config([*JOB.split(), f"--training.steps={steps}", f"--job.dump_folder={broken}"])
-    launch(config.replace({"job.dump_folder": str(root / "unbroken"), "checkpoint.enable": False}), 1)
+    launch(
+        config.replace({"job.dump_folder": str(root / "unbroken"), "checkpoint.enable": False}), 1
+    )
     landed: Counter[str] = Counter()
     newest = 0
     for kill in range(1, kills + 1):
@@ -81,21 +94,44 @@ def soak(root: Path, kills: int, seed: int, max_ranks: int) -> None:
         early, logged, delay = chance.random() < 0.2, len(losses(broken)), chance.random()
         target = 0 if early else logged + chance.randint(1, STEPS_PER_KILL - 1)
         job = config.replace({"checkpoint.async_mode": mode})
-        if not launch(job, size, lambda n=target: len(losses(broken)) >= n, delay * (0.4 if early else 0.04)):  # type: ignore[misc]
+        if not launch(
+            job,
+            size,
+            lambda n=target: len(losses(broken)) >= n,
+            delay * (0.4 if early else 0.04),  # type: ignore
+        ):  # type: ignore[misc]
             sys.exit(f"The run was complete before kill {kill}.")
-        before, newest = newest, max((step for step, _ in numbered(broken / "checkpoint")), default=0)
+        before, newest = (
+            newest,
+            max((step for step, _ in numbered(broken / "checkpoint")), default=0),
+        )
         if newest < before or len(losses(broken)) < newest:
-            sys.exit(f"Kill {kill} lost work: the newest checkpoint was of step {before}, and is of step {newest}.")
-        where = "in start-up" if early else "in a save" if any(broken.glob(f"checkpoint/{PARTIAL}*")) else "in a step"
+            sys.exit(
+                f"Kill {kill} lost work: the newest checkpoint was of step {before}, and is of step {newest}."
+            )
+        where = (
+            "in start-up"
+            if early
+            else "in a save"
+            if any(broken.glob(f"checkpoint/{PARTIAL}*"))
+            else "in a step"
+        )
         landed[where] += 1
-        print(f"kill {kill}: {size} ranks, async_mode {mode}, {where}; newest checkpoint: step {newest}", flush=True)
+        print(
+            f"kill {kill}: {size} ranks, async_mode {mode}, {where}; newest checkpoint: step {newest}",
+            flush=True,
+        )
     launch(config, 1)
     got, wanted = losses(broken), losses(root / "unbroken")
     if [step for step, _ in got] != list(range(1, steps + 1)):
         sys.exit("metrics.jsonl does not have each step once.")
     worst = max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(got, wanted, strict=True))
-    print(f"{kills} kills ({', '.join(f'{n} {where}' for where, n in landed.items())}) in {steps} steps.")
-    print(f"The loss fell from {wanted[0][1]:.3f} to {wanted[-1][1]:.3f}, and differs by at most {worst:.1e}.")
+    print(
+        f"{kills} kills ({', '.join(f'{n} {where}' for where, n in landed.items())}) in {steps} steps."
+    )
+    print(
+        f"The loss fell from {wanted[0][1]:.3f} to {wanted[-1][1]:.3f}, and differs by at most {worst:.1e}."
+    )
     if not worst <= TOLERANCE:
         sys.exit(f"That is more than {TOLERANCE}.")
 

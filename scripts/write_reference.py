@@ -46,10 +46,16 @@ def main() -> None:
         ROOT / "train_configs/schema.json": json.dumps(json_schema(), indent=2) + "\n",
         page: page.read_text(encoding="utf-8").partition(MARK)[0] + MARK + reference_tables(),
     }
-    stale = [path for path, text in wanted.items() if not path.exists() or path.read_text(encoding="utf-8") != text]
+    stale = [
+        path
+        for path, text in wanted.items()
+        if not path.exists() or path.read_text(encoding="utf-8") != text
+    ]
     if check and stale:
         names = " and ".join(str(path.relative_to(ROOT)) for path in stale)
-        sys.exit(f"The schema has changed since {names} was written. Run: python scripts/write_reference.py")
+        sys.exit(
+            f"The schema has changed since {names} was written. Run: python scripts/write_reference.py"
+        )
     for path in stale:
         path.write_text(wanted[path], encoding="utf-8")
 

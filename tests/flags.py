@@ -48,9 +48,15 @@ FLAGS = {
 
 def case(names, *more):
     # A large epsilon makes AdamW's first update follow the gradient, not only its sign.
-    return tiny("--optimizer.eps 1e-3 --optimizer.lr 1e-2", *(FLAGS[each] for each in names.split()), *more)
+    return tiny(
+        "--optimizer.eps 1e-3 --optimizer.lr 1e-2", *(FLAGS[each] for each in names.split()), *more
+    )
 
 
 def supported(names):
     """The cases that this torch can run."""
-    return [each for each in names if torch.__version__ >= "2.13" or not {"zerobubble", "zbv"} & set(each.split())]
+    return [
+        each
+        for each in names
+        if torch.__version__ >= "2.13" or not {"zerobubble", "zbv"} & set(each.split())
+    ]

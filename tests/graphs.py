@@ -34,7 +34,9 @@ def interpreted():
 
     torch.compiler.reset()
     with (
-        mock.patch.object(compile_fx, "compile_fx", partial(_with_inner, compile_fx.compile_fx, interpret)),
+        mock.patch.object(
+            compile_fx, "compile_fx", partial(_with_inner, compile_fx.compile_fx, interpret)
+        ),
         torch._inductor.config.patch(fx_graph_cache=False, layout_optimization=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

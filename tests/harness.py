@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from titanlite.config import load_config, model_shape
+from titanlite.data import make_batch
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -22,7 +23,11 @@ TINY = (
 
 def words(*flags):
     """Strings are split as a shell would; anything else, such as a path, is one word."""
-    return [word for each in flags for word in (shlex.split(each) if isinstance(each, str) else [str(each)])]
+    return [
+        word
+        for each in flags
+        for word in (shlex.split(each) if isinstance(each, str) else [str(each)])
+    ]
 
 
 def tiny(*flags):
@@ -39,7 +44,9 @@ def titanlite(*flags, status=0, env=None, program=(sys.executable, "-m", "titanl
     """Run a command as a user would. It costs seconds, so most tests call the functions."""
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {})
-    done = subprocess.run([*program, *words(*flags)], env=environment, cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run(
+        [*program, *words(*flags)], env=environment, cwd=cwd, capture_output=True, text=True
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -66,11 +73,19 @@ def build(config, world_size=1):
 def random_rows(engine, seed=0):
     """This rank's rows of one global batch."""
     layout, length = engine.world.layout, engine.config.training.seq_len + 1
-    rows = np.random.default_rng(seed).integers(engine.shape.vocab_size, size=(layout.global_batch, length))
+    rows = np.random.default_rng(seed).integers(
+        engine.shape.vocab_size, size=(layout.global_batch, length)
+    )
     return np.split(rows, layout.data)[engine.world.data_rank]
 
 
+def random_batch(engine, seed=0):
+    return make_batch(
+        random_rows(engine, seed), 1 if engine.config.model.document_masking else None
+    )
+
+
 def step(engine, number, lr=1e-2):
-    result = engine.optimizer.step(number, lr, engine.runner.train(random_rows(engine, number)))
+    result = engine.optimizer.step(number, lr, engine.runner.train(random_batch(engine, number)))
     engine.weights_changed()
     return result

@@ -32,7 +32,9 @@ def test_two_ranks_give_one_processs_losses_with_a_clean_log(tmp_path):
     titanlite("train", flags, "--job.dump_folder", tmp_path / "one")
     for key, count in (("loss", 4), ("val_loss", 2)):
         assert len(metrics(tmp_path / "two", key)) == count
-        assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-5)
+        assert metrics(tmp_path / "two", key) == pytest.approx(
+            metrics(tmp_path / "one", key), rel=1e-5
+        )
 
 
 @pytest.mark.slow
@@ -69,17 +71,23 @@ def test_commands_that_torchtitans_users_type(flags, tmp_path):
 @pytest.mark.slow
 def test_a_second_launch_on_a_warm_compile_cache(tmp_path):
     for name in ("cold", "warm"):
-        log = run_train(tmp_path / name, TINY, TP, ASYNC, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+        log = run_train(
+            tmp_path / name, TINY, TP, ASYNC, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")
+        )
         assert "fused 8 matmuls per block" in log
     titanlite("train", TINY, "--job.dump_folder", tmp_path / "plain")
     assert (
-        metrics(tmp_path / "warm") == metrics(tmp_path / "cold") == pytest.approx(metrics(tmp_path / "plain"), rel=1e-5)
+        metrics(tmp_path / "warm")
+        == metrics(tmp_path / "cold")
+        == pytest.approx(metrics(tmp_path / "plain"), rel=1e-5)
     )
 
 
 @pytest.mark.slow
 def test_rowwise_under_tensor_parallelism_tracks_the_unquantized_loss(tmp_path):
-    job = f"{TINY} --training.steps 200 --training.local_batch_size 8 --lr_scheduler.warmup_steps 20"
+    job = (
+        f"{TINY} --training.steps 200 --training.local_batch_size 8 --lr_scheduler.warmup_steps 20"
+    )
     job += " --training.mixed_precision_param bfloat16 --activation_checkpoint.mode selective"
     job += " --activation_checkpoint.selective_ac_option op"
     run_train(tmp_path / "float8", job, TP, "--float8.recipe_name rowwise")
@@ -91,17 +99,29 @@ def test_rowwise_under_tensor_parallelism_tracks_the_unquantized_loss(tmp_path):
 
 @pytest.mark.slow
 def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True
+    )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     options = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
     assert 'flavor = "8B"' in titanlite("config --job.config_file llama3_8b", **options).stdout
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = titanlite("--nproc-per-node 2 -m titanlite train --training.steps 2", program=torchrun, **options)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    done = titanlite(
+        "--nproc-per-node 2 -m titanlite train --training.steps 2", program=torchrun, **options
+    )
     assert "shard 2" in done.stdout and list(metrics(tmp_path / "outputs")) == [1, 2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [str(each.relative_to(ROOT)) for each in PAGES if "```sh" in each.read_text()])
+@pytest.mark.parametrize(
+    "page", [str(each.relative_to(ROOT)) for each in PAGES if "```sh" in each.read_text()]
+)
 def test_the_commands_in_the_docs(page, tmp_path):
     """Each page's `sh` blocks run in order, from a stand-in for the repository's root."""
     for each in ROOT.iterdir():
@@ -119,4 +139,6 @@ def test_links_in_the_docs_lead_somewhere():
             assert file.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
-                assert anchor in [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings], page
+                assert anchor in [
+                    re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings
+                ], page

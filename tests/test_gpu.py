@@ -8,6 +8,7 @@ from flags import case
 from harness import build, metrics, random_rows, step, titanlite
 
 from titanlite.config import model_shape
+from titanlite.data import make_batch
 from titanlite.models import Decoder
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +22,9 @@ def test_there_is_a_gpu():
 
 def test_verify_runs_on_it():
     """Its ranks are forked, which CUDA allows only if their parent never touched it."""
-    assert ("on GPUs" in titanlite("verify --world-size 1 --training.enable_cpu_offload").stdout) != TOY
+    assert (
+        "on GPUs" in titanlite("verify --world-size 1 --training.enable_cpu_offload").stdout
+    ) != TOY
 
 
 @pytest.mark.parametrize(
@@ -47,10 +50,17 @@ def test_gradients_equal_the_cpus_in_float32(name, tolerance):
     reference.load_state_dict(engine.parts[0].state_dict())
     rows = random_rows(engine)
     rows[:, 37::101] = 1  # ends of documents
+    rows = make_batch(rows, 1 if engine.config.model.document_masking else None)
     plain = config.replace({"training.gather_once_per_step": False})
-    expected = Runner([reference], plain, World(engine.world.layout, torch.device("cpu"), meshed=False), 1).train(rows)
-    torch.testing.assert_close(engine.runner.train(rows).cpu(), expected, rtol=tolerance / 10, atol=0)
-    for (key, ours), theirs in zip(engine.parts[0].named_parameters(), reference.parameters(), strict=True):
+    expected = Runner(
+        [reference], plain, World(engine.world.layout, torch.device("cpu"), meshed=False), 1
+    ).train(rows)
+    torch.testing.assert_close(
+        engine.runner.train(rows).cpu(), expected, rtol=tolerance / 10, atol=0
+    )
+    for (key, ours), theirs in zip(
+        engine.parts[0].named_parameters(), reference.parameters(), strict=True
+    ):
         assert (ours.grad.cpu() - theirs.grad).norm() <= tolerance * theirs.grad.norm(), key
 
 

@@ -59,28 +59,40 @@ class Engine:
             refresh_scales(nn.ModuleList(self.parts))
 
 
-def build_engine(config: Config, shape: Shape, world: World, separator: int | None = None) -> Engine:
+def build_engine(
+    config: Config, shape: Shape, world: World, separator: int | None = None
+) -> Engine:
     """The weights have memory but no values yet: initialize or load them."""
     _check_machine(config, world.device, separator)
     parts = build_parts(config, shape, world)
     for part in parts:
-        materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else world.device)
-    runner = (PipelineRunner if world.layout.pipeline > 1 else Runner)(parts, config, world, separator)
+        materialize(
+            part, torch.device("cpu") if config.training.enable_cpu_offload else world.device
+        )
+    runner = (PipelineRunner if world.layout.pipeline > 1 else Runner)(
+        parts, config, world, separator
+    )
     optimizer = _build_optimizer(config, shape, world, parts)
-    world.set_timeout(config.comm.init_timeout_seconds)  # a mesh's groups begin with torch's default
+    world.set_timeout(
+        config.comm.init_timeout_seconds
+    )  # a mesh's groups begin with torch's default
     return Engine(config, shape, world, parts, runner, optimizer)
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     name = config.training.mixed_precision_param
-    return getattr(torch, name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32")
+    return getattr(
+        torch, name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32"
+    )
 
 
 def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
     """On the meta device: float8, tensor and context parallelism, checkpointing, compile, FSDP."""
     layout, dtype = world.layout, compute_dtype(config, world.device)
     float8_layers = _choose_float8_layers(config, shape, world)
-    forwards = block_forwards(config.activation_checkpoint, shape.n_layers, reduced_outputs=layout.tensor > 1)
+    forwards = block_forwards(
+        config.activation_checkpoint, shape.n_layers, reduced_outputs=layout.tensor > 1
+    )
     if config.compile.covers("model"):
         forwards = compile_blocks(config, forwards)
     if overlapped := config.parallelism.enable_async_tensor_parallel:
@@ -93,7 +105,9 @@ def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
         if model.head is not None:
             model.head.chunk_tokens = config.training.loss_chunk_tokens
         if config.float8.enable:
-            apply_float8(model, config.float8, float8_layers, world.device, fsdp=world.mesh is not None)
+            apply_float8(
+                model, config.float8, float8_layers, world.device, fsdp=world.mesh is not None
+            )
         if config.model.print_after_conversion:
             logger.info("%s", model)
         if layout.tensor > 1:
@@ -118,35 +132,57 @@ def _choose_float8_layers(config: Config, shape: Shape, world: World) -> set[str
     if config.float8.emulate or not has_float8_matmul(world.device):
         logger.info("Float8 matmuls are emulated: the same rounding, without the speed.")
     if not config.compile.covers("model"):
-        logger.warning("Float8 without compile will be slow, because its casts are not fused. Add --compile.enable.")
+        logger.warning(
+            "Float8 without compile will be slow, because its casts are not fused. Add --compile.enable."
+        )
     return {name for name, reason in reasons.items() if reason is None}
 
 
 def _build_optimizer(config: Config, shape: Shape, world: World, parts: list[Decoder]) -> Optimizer:
-    rest: dict[str, Tensor] = {name: each for part in parts for name, each in part.named_parameters()}
+    rest: dict[str, Tensor] = {
+        name: each for part in parts for name, each in part.named_parameters()
+    }
     groups: list[tuple[Rule, dict[str, Tensor]]] = []
     if config.optimizer.name == "Muon":
-        matrices = {name: rest.pop(name) for name in list(rest) if name.startswith("layers.") and rest[name].ndim == 2}
-        groups.append((Muon(config.optimizer, shape, world, matrices, parts[0].compute_dtype), matrices))
-    narrow = compiled(config, narrow_update, dynamic=True) if config.compile.enable else narrow_update
+        matrices = {
+            name: rest.pop(name)
+            for name in list(rest)
+            if name.startswith("layers.") and rest[name].ndim == 2
+        }
+        groups.append(
+            (Muon(config.optimizer, shape, world, matrices, parts[0].compute_dtype), matrices)
+        )
+    narrow = (
+        compiled(config, narrow_update, dynamic=True) if config.compile.enable else narrow_update
+    )
     return Optimizer([*groups, (AdamW(config.optimizer, narrow), rest)], config, world)
 
 
 def _check_machine(config: Config, device: torch.device, separator: int | None) -> None:
     problems, on_gpu = [], device.type == "cuda"
     if config.model.document_masking and separator is None:
-        problems.append("model.document_masking needs to know which id ends a document. Set data.separator_id.")
+        problems.append(
+            "model.document_masking needs to know which id ends a document. Set data.separator_id."
+        )
     if config.model.document_masking and on_gpu and not config.compile.covers("model"):
-        problems.append("On a GPU, model.document_masking uses a kernel that only compile builds. Set compile.enable.")
+        problems.append(
+            "On a GPU, model.document_masking uses a kernel that only compile builds. Set compile.enable."
+        )
     if (
         config.parallelism.enable_async_tensor_parallel
         and config.float8.enable
         and on_gpu
         and not has_float8_matmul(device)
     ):
-        problems.append("parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to emulate.")
+        problems.append(
+            "parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to emulate."
+        )
     schedule = config.parallelism.pipeline_parallel_schedule
-    if config.parallelism.pipeline_parallel_degree > 1 and schedule in ZERO_BUBBLE and torch.__version__ < "2.13":
+    if (
+        config.parallelism.pipeline_parallel_degree > 1
+        and schedule in ZERO_BUBBLE
+        and torch.__version__ < "2.13"
+    ):
         problems.append(
             f'parallelism.pipeline_parallel_schedule = "{schedule}" needs torch 2.13 or newer, and this is '
             f"{torch.__version__}. Use Interleaved1F1B."

@@ -8,7 +8,9 @@ logger = logging.getLogger("titanlite")
 
 
 def rank_logs() -> bool:
-    return os.environ.get("RANK", "0") in os.environ.get("LOG_RANK", "0").replace(" ", "").split(",")
+    return os.environ.get("RANK", "0") in os.environ.get("LOG_RANK", "0").replace(" ", "").split(
+        ","
+    )
 
 
 class _Format(logging.Formatter):

@@ -32,10 +32,17 @@ class Clock:
             torch.cuda.synchronize()
             self.peak = max(self.peak, torch.cuda.max_memory_reserved())
         else:
-            self.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            self.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+                1 if sys.platform == "darwin" else 1024
+            )
         self.seconds.append(time.perf_counter() - start)
 
     def finish(self, parameters: int) -> None:
         work = self.work
-        tps = work.batch * work.accumulation * work.seq_len / statistics.median(self.seconds[work.warmup :])
+        tps = (
+            work.batch
+            * work.accumulation
+            * work.seq_len
+            / statistics.median(self.seconds[work.warmup :])
+        )
         print(json.dumps({"tps": tps, "gib": self.peak / 2**30, "parameters": parameters}))

@@ -39,7 +39,11 @@ def main() -> None:
             "validation.generate_samples": 0,
             "metrics.enable_tensorboard": False,  # as in torchtitan
         }
-        flags = [*work.flags, *(f"--{key}={value}" for key, value in values.items()), *work.own_flags.split()]
+        flags = [
+            *work.flags,
+            *(f"--{key}={value}" for key, value in values.items()),
+            *work.own_flags.split(),
+        ]
         with contextlib.closing(Timed(load_config(flags))) as trainer:
             trainer.run()
     clock.finish(sum(each.numel() for each in trainer.engine.weights().values()))

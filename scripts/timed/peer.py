@@ -26,7 +26,9 @@ def stand_in_for_cuda() -> None:
     for name, module in sys.modules.copy().items():
         if name.partition(".")[0] == "torchtitan":
             stand_ins = {"device_module": device, "device_type": "cpu"}
-            vars(module).update({key: value for key, value in stand_ins.items() if key in vars(module)})
+            vars(module).update(
+                {key: value for key, value in stand_ins.items() if key in vars(module)}
+            )
 
 
 def describe(spec: Any, work: Work) -> Any:
@@ -35,25 +37,42 @@ def describe(spec: Any, work: Work) -> Any:
 
     class Tokens(torch.utils.data.IterableDataset):
         def __iter__(self) -> Iterator[Any]:
-            for row in torch.randint(work.vocab, (work.batch * (work.warmup + work.steps + 1), work.seq_len + 1)):
+            for row in torch.randint(
+                work.vocab, (work.batch * (work.warmup + work.steps + 1), work.seq_len + 1)
+            ):
                 yield {"input": row[:-1]}, row[1:]
 
-    shape = {"dim": work.dim, "n_layers": work.layers, "n_heads": work.heads, "n_kv_heads": work.kv_heads}
+    shape = {
+        "dim": work.dim,
+        "n_layers": work.layers,
+        "n_heads": work.heads,
+        "n_kv_heads": work.kv_heads,
+    }
     if work.family == "qwen3":
-        shape |= {"head_dim": work.dim // work.heads, "hidden_dim": work.ffn, "enable_weight_tying": work.tied}
+        shape |= {
+            "head_dim": work.dim // work.heads,
+            "hidden_dim": work.ffn,
+            "enable_weight_tying": work.tied,
+        }
     else:  # its Llama rounds the width up to a multiple of this
         shape |= {"multiple_of": work.ffn, "ffn_dim_multiplier": 0.05}  # type: ignore[dict-item]
     return dataclasses.replace(
         spec,
-        model_args={"debugmodel": type(spec.model_args["debugmodel"])(vocab_size=work.vocab, **shape)},
+        model_args={
+            "debugmodel": type(spec.model_args["debugmodel"])(vocab_size=work.vocab, **shape)
+        },
         build_tokenizer_fn=None,
-        build_dataloader_fn=lambda **_: ParallelAwareDataloader(Tokens(), 0, 1, batch_size=work.batch),
+        build_dataloader_fn=lambda **_: ParallelAwareDataloader(
+            Tokens(), 0, 1, batch_size=work.batch
+        ),
     )
 
 
 def main() -> None:
     clock = Clock()
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+    )
     if clock.work.device == "cpu":
         stand_in_for_cuda()
     from torchtitan import train
@@ -65,8 +84,13 @@ def main() -> None:
                 super().train_step(batches)
 
     spec = describe(train_spec.get_train_spec(clock.work.family), clock.work)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(train_spec, "get_train_spec", lambda _: spec):
-        trainer = Timed(train.ConfigManager().parse_args([*clock.work.flags, f"--job.dump_folder={folder}"]))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(train_spec, "get_train_spec", lambda _: spec),
+    ):
+        trainer = Timed(
+            train.ConfigManager().parse_args([*clock.work.flags, f"--job.dump_folder={folder}"])
+        )
         trainer.train()
         trainer.close()
     torch.distributed.destroy_process_group()

@@ -42,7 +42,9 @@ def losses(folder):
 
 
 def listing(folder):
-    return sorted(each.name for each in Path(folder, "checkpoint").iterdir() if each.name != ".titanlite-lock")
+    return sorted(
+        each.name for each in Path(folder, "checkpoint").iterdir() if each.name != ".titanlite-lock"
+    )
 
 
 def flip(path, share=0.5):

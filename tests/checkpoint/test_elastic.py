@@ -14,13 +14,17 @@ from titanlite.parallel.spawn import run_ranks
 from titanlite.shims.launcher import fresh_store
 from titanlite.shims.tensors import whole
 
-TP, CP, PP = (f"--parallelism.{kind}_parallel_degree 2" for kind in ("tensor", "context", "pipeline"))
+TP, CP, PP = (
+    f"--parallelism.{kind}_parallel_degree 2" for kind in ("tensor", "context", "pipeline")
+)
 HSDP = "--parallelism.data_parallel_replicate_degree 2"
 GATHERED = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp"
 MUON = "--optimizer.name Muon --optimizer.moment_dtype bfloat16"
 ASYNC = "--checkpoint.async_mode async"
 # Validation gathers weights just before each save.
-VALIDATED = "--validation.enable --validation.freq 2 --validation.samples 4 --validation.fraction 0.1"
+VALIDATED = (
+    "--validation.enable --validation.freq 2 --validation.samples 4 --validation.fraction 0.1"
+)
 
 
 def chain(out, common, layouts, first=1):
@@ -31,7 +35,12 @@ def chain(out, common, layouts, first=1):
 
 def test_any_layout_resumes_any_other(out, unbroken):
     run(out, "--training.steps 1")
-    layouts = [f"{TP} --activation_checkpoint.mode full", f"{HSDP} {CP}", PP, "--training.enable_cpu_offload"]
+    layouts = [
+        f"{TP} --activation_checkpoint.mode full",
+        f"{HSDP} {CP}",
+        PP,
+        "--training.enable_cpu_offload",
+    ]
     kept = "--training.global_batch_size -1"  # the checkpoint's then holds
     run_ranks(4, chain, out, kept, layouts, 2)
     run(out, kept)
@@ -40,17 +49,24 @@ def test_any_layout_resumes_any_other(out, unbroken):
 
 def scales_fit_the_weights(trainer, step):
     config = trainer.config
-    if config.float8.precompute_float8_dynamic_scale_for_fsdp and not config.training.enable_cpu_offload:
+    if (
+        config.float8.precompute_float8_dynamic_scale_for_fsdp
+        and not config.training.enable_cpu_offload
+    ):
         name = "layers.0.attention.qkv.weight"
         scale = trainer.engine.parts[0].get_parameter(name)._local_tensor._precomputed_scale
-        assert float(scale) == pytest.approx(448 / whole(trainer.engine.weights()[name]).abs().max().item())
+        assert float(scale) == pytest.approx(
+            448 / whole(trainer.engine.weights()[name]).abs().max().item()
+        )
 
 
 def stopped_and_not(root, cases):
     for index, case in enumerate(cases):
         run(root / f"whole-{index}", case, "--training.steps 4 --checkpoint.no-enable")
         run(root / f"broken-{index}", case, "--training.steps 2", ASYNC)
-        run(root / f"broken-{index}", case, "--training.steps 4", before_step=scales_fit_the_weights)
+        run(
+            root / f"broken-{index}", case, "--training.steps 4", before_step=scales_fit_the_weights
+        )
 
 
 def assert_bit_identical(root, ranks, cases):
@@ -61,7 +77,9 @@ def assert_bit_identical(root, ranks, cases):
 
 
 def test_the_same_layout_resumes_bit_for_bit(tmp_path):
-    assert_bit_identical(tmp_path, 2, [f"{GATHERED} {VALIDATED}", f"{TP} {MUON} --model.name qwen3"])
+    assert_bit_identical(
+        tmp_path, 2, [f"{GATHERED} {VALIDATED}", f"{TP} {MUON} --model.name qwen3"]
+    )
 
 
 def faults_on_one_rank(root):
@@ -99,13 +117,17 @@ def test_a_fault_on_one_rank_is_met_by_all(out, unbroken):
     for found in run_ranks(2, faults_on_one_rank, out.parent):
         assert found["stopped at"] == 3 and "diverged: step 5 " in found["diverged"]
         assert "step-6 could not be saved" in found["unsaved"] and "(rank 1)" in found["unsaved"]
-        assert found["left"][:2] == ["step-2", "step-4"] and found["left"][2].startswith("superseded")
+        assert found["left"][:2] == ["step-2", "step-4"] and found["left"][2].startswith(
+            "superseded"
+        )
     assert losses(out) == pytest.approx(unbroken, abs=1e-5)
     assert {"hf-6", "step-6", "weights-6"} < set(listing(out))
 
 
 def two_attempts(port):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True"
+    )
     rank, found = dist.get_rank(), []
     for attempt in range(2):
         kept = next(dist.rendezvous("env://"))[0]
@@ -125,7 +147,17 @@ def test_restarted_ranks_do_not_find_the_last_attempts_addresses():
 
 
 def test_float8_and_recomputation_can_be_switched(out, unbroken):
-    chain(out, "", ["", "--float8.enable", "--activation_checkpoint.mode full", "--float8.recipe_name rowwise", ""])
+    chain(
+        out,
+        "",
+        [
+            "",
+            "--float8.enable",
+            "--activation_checkpoint.mode full",
+            "--float8.recipe_name rowwise",
+            "",
+        ],
+    )
     assert losses(out) == pytest.approx(unbroken[:5], abs=0.03) and losses(out)[1] != unbroken[1]
 
 
@@ -137,19 +169,32 @@ def test_compile_can_be_switched(out, unbroken):
 
 @pytest.mark.slow
 def test_more_layouts_resume_bit_for_bit(tmp_path):
-    interleaved = f"{PP} --parallelism.pipeline_parallel_schedule Interleaved1F1B --model.n_layers 4"
+    interleaved = (
+        f"{PP} --parallelism.pipeline_parallel_schedule Interleaved1F1B --model.n_layers 4"
+    )
     offloaded = "--training.enable_cpu_offload"
-    cases = [HSDP, f"{TP} {GATHERED}", f"{CP} {MUON}", f"{PP} {TP}", interleaved, f"{offloaded} {GATHERED}"]
+    cases = [
+        HSDP,
+        f"{TP} {GATHERED}",
+        f"{CP} {MUON}",
+        f"{PP} {TP}",
+        interleaved,
+        f"{offloaded} {GATHERED}",
+    ]
     assert_bit_identical(tmp_path, 4, cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("common", ["", "--optimizer.name Muon", "--model.name qwen3 --model.head_dim 2"])
+@pytest.mark.parametrize(
+    "common", ["", "--optimizer.name Muon", "--model.name qwen3 --model.head_dim 2"]
+)
 def test_uneven_and_three_dimensional_shards(tmp_path, common):
     """Three ranks divide no dimension, and one of them holds nothing of a QK-norm of two values."""
     common += " --training.global_batch_size 12"
     run(tmp_path / "whole", common, "--training.steps 5")
-    for step, (ranks, layout) in enumerate([(3, ""), (6, TP), (8, TP if "qwen" in common else f"{TP} {PP}"), (3, "")]):
+    for step, (ranks, layout) in enumerate(
+        [(3, ""), (6, TP), (8, TP if "qwen" in common else f"{TP} {PP}"), (3, "")]
+    ):
         fitted = "--training.local_batch_size 1" if ranks == 8 and "qwen" in common else ""
         run_ranks(ranks, chain, tmp_path / "run", common, [f"{layout} {fitted}"], step + 1)
     run(tmp_path / "run", common, "--training.steps 5")

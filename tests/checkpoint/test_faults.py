@@ -24,7 +24,11 @@ from titanlite.run import stopping
 from titanlite.run.failures import explained, memory_advice
 
 FILES = ["__0_0.distcp", ".metadata", "state.json", "config.toml", MANIFEST]
-DAMAGES = {"flip": flip, "cut": lambda path: os.truncate(path, path.stat().st_size // 2), "remove": Path.unlink}
+DAMAGES = {
+    "flip": flip,
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "remove": Path.unlink,
+}
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -34,7 +38,9 @@ def test_a_damaged_checkpoint_is_passed_over(copy, unbroken, file, damage, log):
     run(copy, "--checkpoint.keep_latest_k 1")
     assert "Passing over the checkpoint" in log.text and "after step 4" in log.text
     assert losses(copy) == unbroken
-    assert listing(copy)[0] == "step-6" and len(list(copy.glob("checkpoint/superseded-*/step-6"))) == 1
+    assert (
+        listing(copy)[0] == "step-6" and len(list(copy.glob("checkpoint/superseded-*/step-6"))) == 1
+    )
 
 
 def test_any_flipped_bit_of_a_shard_is_found(copy):
@@ -48,7 +54,9 @@ def test_any_flipped_bit_of_a_shard_is_found(copy):
         flip(path / FILES[0], share)
 
 
-@pytest.mark.parametrize("damages", [("cut",) * 3, ("flip",) * 3, ("flip", "cut", "flip"), ("cut", "flip", "cut")])
+@pytest.mark.parametrize(
+    "damages", [("cut",) * 3, ("flip",) * 3, ("flip", "cut", "flip"), ("cut", "flip", "cut")]
+)
 def test_with_no_sound_checkpoint_the_run_does_not_start_over(copy, unbroken, damages):
     for step, damage in zip((2, 4, 6), damages, strict=True):
         DAMAGES[damage](copy / f"checkpoint/step-{step}" / FILES[0])
@@ -90,7 +98,12 @@ def test_loading_runs_no_code(copy, tmp_path, kind):
             next(v for k, v in metadata.storage_data.items() if k.fqn == name),
             (path / "extra").read_bytes(),
         )
-        place.relative_path, place.offset, place.length, place.crc32 = "extra", 0, len(content), zlib.crc32(content)
+        place.relative_path, place.offset, place.length, place.crc32 = (
+            "extra",
+            0,
+            len(content),
+            zlib.crc32(content),
+        )
         if kind == "bytes entry":
             metadata.state_dict_metadata[name] = torch.distributed.checkpoint.BytesStorageMetadata()
     (path / ".metadata").write_bytes(content := pickle.dumps(metadata))
@@ -142,7 +155,12 @@ def test_a_full_disk_stops_the_run_with_the_cause(out, unbroken, mode):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         with pytest.raises(RunError, match=r"step-4 could not be saved: .*File too large"):
-            run(out, "--checkpoint.keep_latest_k 1 --checkpoint.async_mode", mode, before_step=fill_disk)
+            run(
+                out,
+                "--checkpoint.keep_latest_k 1 --checkpoint.async_mode",
+                mode,
+                before_step=fill_disk,
+            )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert listing(out) == ["step-2"]
@@ -169,13 +187,19 @@ def test_two_jobs_cannot_write_one_folder(out, tmp_path, unbroken):
 
     run(out, before_step=intrude)
     for refusal, key in zip(refusals, ("job.dump_folder", "checkpoint.folder"), strict=True):
-        assert refusal.startswith(key) and f"in use by another job (process {os.getpid()} on" in refusal
+        assert (
+            refusal.startswith(key)
+            and f"in use by another job (process {os.getpid()} on" in refusal
+        )
     assert losses(out) == unbroken
 
 
 def test_a_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ConfigError, match="cannot be written"), folder.claimed(tmp_path / "file/run", "key"):
+    with (
+        pytest.raises(ConfigError, match="cannot be written"),
+        folder.claimed(tmp_path / "file/run", "key"),
+    ):
         pass
 
 
@@ -209,22 +233,37 @@ def test_the_allowance_of_skipped_steps_is_for_the_whole_run(out, factor, log):
     assert trainer.engine.optimizer.updates == 2 and "(2 of 2 allowed): step 3" in log.text
     with pytest.raises(RunError, match="diverged: step 5 "):
         run(out, policy, before_step=poison(5, factor=factor))
-    assert run(out).engine.optimizer.updates == 4  # with no allowance left, good steps are still good
+    assert (
+        run(out).engine.optimizer.updates == 4
+    )  # with no allowance left, good steps are still good
 
 
 @pytest.mark.parametrize("number", stopping.SIGNALS)
 def test_a_signal_finishes_the_step_and_saves(out, unbroken, number, log):
     handler = signal.getsignal(number)
-    run(out, "--checkpoint.async_mode async", before_step=lambda _, step: step == 3 and signal.raise_signal(number))
-    assert listing(out) == ["step-2", "step-3"] and "Stopped after step 3, because a signal came" in log.text
+    run(
+        out,
+        "--checkpoint.async_mode async",
+        before_step=lambda _, step: step == 3 and signal.raise_signal(number),
+    )
+    assert (
+        listing(out) == ["step-2", "step-3"]
+        and "Stopped after step 3, because a signal came" in log.text
+    )
     assert signal.getsignal(number) is handler
     run(out)
     assert losses(out) == unbroken
 
 
 def test_a_stop_saves_before_it_validates(out, log):
-    validating = "--validation.enable --validation.fraction 0.1 --validation.samples 2 --validation.freq 3"
-    run(out, validating, before_step=lambda _, step: step == 3 and signal.raise_signal(signal.SIGTERM))
+    validating = (
+        "--validation.enable --validation.fraction 0.1 --validation.samples 2 --validation.freq 3"
+    )
+    run(
+        out,
+        validating,
+        before_step=lambda _, step: step == 3 and signal.raise_signal(signal.SIGTERM),
+    )
     assert log.text.index("step-3 in") < log.text.index("validate step")
     run(out, validating)
     assert list(metrics(out, "val_loss")) == [3, 6]

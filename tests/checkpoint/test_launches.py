@@ -21,7 +21,14 @@ ENDLESS = "--training.steps 1000000 --checkpoint.async_mode async --checkpoint.k
 RUN_TRAIN = (ROOT / "run_train.sh",)
 PYTHON = (sys.executable, ROOT / "train.py")
 TORCHRUN = (
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--rdzv-backend=c10d"),
+    *(
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--rdzv-backend=c10d",
+    ),
     *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", ROOT / "train.py"),
 )
 
@@ -30,7 +37,9 @@ class Job:
     def __init__(self, program, arguments, log, env):
         self.log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen([*program, *arguments], env=env, stdout=file, stderr=file)
+            self.process = subprocess.Popen(
+                [*program, *arguments], env=env, stdout=file, stderr=file
+            )
 
     @property
     def text(self):
@@ -48,7 +57,9 @@ class Job:
     def until(self, condition, alive=True):
         deadline = time.monotonic() + 600
         while not condition():
-            assert time.monotonic() < deadline and not (alive and self.process.poll() is not None), self.text
+            assert time.monotonic() < deadline and not (
+                alive and self.process.poll() is not None
+            ), self.text
             time.sleep(0.02)
 
     def until_saved(self, launch=1):
@@ -72,12 +83,23 @@ def start(out, tmp_path):
     # run_train.sh then finds an environment that has all it needs, and installs nothing.
     (python := tmp_path / "python3").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     python.chmod(0o755)
-    ours = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    ours = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     ours |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NGPU": "2"}
     jobs = []
 
     def start(program, *more, **env):
-        jobs.append(Job(program, flags(out, ENDLESS, *more), tmp_path / f"log-{len(jobs)}", os.environ | ours | env))
+        jobs.append(
+            Job(
+                program,
+                flags(out, ENDLESS, *more),
+                tmp_path / f"log-{len(jobs)}",
+                os.environ | ours | env,
+            )
+        )
         return jobs[-1]
 
     yield start
@@ -87,7 +109,9 @@ def start(out, tmp_path):
 
 def assert_saved_and_unbroken(out):
     got = losses(out)
-    assert find_checkpoint(out).step == len(got) and not any(name.startswith(".") for name in listing(out))
+    assert find_checkpoint(out).step == len(got) and not any(
+        name.startswith(".") for name in listing(out)
+    )
     run(out.with_name("unbroken"), f"--checkpoint.no-enable --training.steps {len(got)}")
     assert got == pytest.approx(losses(out.with_name("unbroken")), abs=1e-4)
 
@@ -124,7 +148,13 @@ def test_of_two_hosts_one_is_killed_and_comes_back(start, out):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    env = {"NNODES": "2", "NGPU": "1", "RDZV_ENDPOINT": f"127.0.0.1:{port}", "MAX_RESTARTS": "2", "LOG_RANK": "0,1"}
+    env = {
+        "NNODES": "2",
+        "NGPU": "1",
+        "RDZV_ENDPOINT": f"127.0.0.1:{port}",
+        "MAX_RESTARTS": "2",
+        "LOG_RANK": "0,1",
+    }
     first = start(RUN_TRAIN, **env)
     first.until(listening)  # so it is the one that hosts the meeting
     second = start(RUN_TRAIN, **env)
@@ -139,7 +169,9 @@ def test_of_two_hosts_one_is_killed_and_comes_back(start, out):
     assert_saved_and_unbroken(out)
 
 
-@pytest.mark.parametrize("env", [{"NNODES": "2"}, {"NNODES": "two"}, {"RDZV_ENDPOINT": "127.0.0.1"}])
+@pytest.mark.parametrize(
+    "env", [{"NNODES": "2"}, {"NNODES": "two"}, {"RDZV_ENDPOINT": "127.0.0.1"}]
+)
 def test_a_bad_rendezvous_is_refused(env):
     done = titanlite(program=(sys.executable, "-m", "titanlite.cli.launch"), env=env, status=2)
     assert next(iter(env)) in done.stderr and "Traceback" not in done.stderr
@@ -169,7 +201,12 @@ def test_a_signal_saves_whoever_gets_it(start, out, program, name, target):
 @pytest.mark.slow
 def test_a_signal_during_start_up_ends_the_job_without_a_restart(start):
     job = start(RUN_TRAIN, MAX_RESTARTS="3")
-    job.until(lambda: len(job.ranks()) == 2 and "launch" in Path(f"/proc/{job.process.pid}/cmdline").read_text())
+    job.until(
+        lambda: (
+            len(job.ranks()) == 2
+            and "launch" in Path(f"/proc/{job.process.pid}/cmdline").read_text()
+        )
+    )
     time.sleep(0.2)
     job.process.terminate()
     assert job.status() == 128 + signal.SIGTERM and "Traceback" not in job.text
@@ -180,7 +217,11 @@ def test_a_hung_rank_ends_the_job_within_the_timeout(start, out):
     job = start(RUN_TRAIN, "--comm.train_timeout_seconds 5 --checkpoint.interval 1000000")
     job.until(lambda: "step:  2" in job.text)
     os.kill(job.ranks()[1], signal.SIGSTOP)
-    assert job.status() == 1 and "Lost contact with another rank" in job.text and "Traceback" not in job.text
+    assert (
+        job.status() == 1
+        and "Lost contact with another rank" in job.text
+        and "Traceback" not in job.text
+    )
 
 
 @pytest.mark.slow
@@ -192,9 +233,16 @@ def test_divergence_is_a_failure_of_the_job(start, out):
 @pytest.mark.slow
 def test_the_time_limit_ends_the_job(start, out):
     job = start(RUN_TRAIN, "--training.time_limit_minutes 0.01")
-    assert job.status() == 0 and "time_limit_minutes is near" in job.text and listing(out) == ["step-1"]
+    assert (
+        job.status() == 0
+        and "time_limit_minutes is near" in job.text
+        and listing(out) == ["step-1"]
+    )
 
 
 @pytest.mark.slow
 def test_the_soak():
-    assert "8 kills" in titanlite("--kills 8", program=(sys.executable, ROOT / "scripts/soak.py")).stdout
+    assert (
+        "8 kills"
+        in titanlite("--kills 8", program=(sys.executable, ROOT / "scripts/soak.py")).stdout
+    )

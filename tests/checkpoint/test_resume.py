@@ -12,11 +12,11 @@ from harness import metrics, tiny, token_file
 from runs import listing, losses, run
 from safetensors.torch import load_file
 
-from titanlite.checkpoint.pretrained import open_pretrained
 from titanlite.checkpoint.store import find_checkpoint, named_tensors
 from titanlite.config import load_config
 from titanlite.data import load_tokenizer
 from titanlite.errors import ConfigError
+from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.shims import dcp as shim
 from titanlite.trainer import train
 
@@ -32,7 +32,9 @@ def stored(path, name, like):
 def write_tokenizer(folder, *words):
     from tokenizers import Tokenizer, models
 
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "END", *words])}, unk_token="?"))
+    tokenizer = Tokenizer(
+        models.WordLevel({word: n for n, word in enumerate(["?", "END", *words])}, unk_token="?")
+    )
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "END"}')
@@ -66,8 +68,12 @@ def test_an_async_save_holds_its_own_step_while_training_goes_on(out, finished, 
             moved_on.set()
 
     trainer = run(out, "--checkpoint.async_mode async", before_step=before_step)
-    for name, like in named_tensors(trainer.engine.weights(), trainer.engine.optimizer.state()).items():
-        assert torch.equal(*(stored(each / "checkpoint/step-2", name, like) for each in (out, finished)))
+    for name, like in named_tensors(
+        trainer.engine.weights(), trainer.engine.optimizer.state()
+    ).items():
+        assert torch.equal(
+            *(stored(each / "checkpoint/step-2", name, like) for each in (out, finished))
+        )
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended(copy, unbroken, log):
@@ -102,7 +108,10 @@ def test_another_run_is_refused_and_nothing_is_lost(copy, unbroken, change, mess
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--checkpoint.enable --checkpoint.exclude_from_loading optimiser", "Did you mean optimizer"),
+        (
+            "--checkpoint.enable --checkpoint.exclude_from_loading optimiser",
+            "Did you mean optimizer",
+        ),
         ("--checkpoint.enable --checkpoint.load_step -2", "checkpoint.load_step"),
         ("--checkpoint.no-enable --checkpoint.load_step 2", "need checkpoint.enable"),
         ("--checkpoint.no-enable --checkpoint.last_save_in_hf", "needs checkpoint.enable"),
@@ -123,7 +132,9 @@ def test_the_tokenizer_is_kept_and_cannot_change(out, tmp_path):
     assert load_tokenizer(kept).fingerprint == fingerprint
     with pytest.raises(ConfigError, match="is not the tokenizer of"):
         run(out, "--model.tokenizer_path", write_tokenizer(tmp_path / "two", "b"))
-    run(out, "--checkpoint.keep_latest_k 1 --model.tokenizer_path", Path(kept))  # which retention then removes
+    run(
+        out, "--checkpoint.keep_latest_k 1 --model.tokenizer_path", Path(kept)
+    )  # which retention then removes
     assert listing(out) == ["step-6"]
     assert load_tokenizer(find_checkpoint(out).tokenizer_path).fingerprint == fingerprint
 
@@ -132,7 +143,10 @@ def test_load_step_goes_back_once_and_keeps_what_it_leaves(copy, unbroken, log):
     back = "--checkpoint.load_step 2 --optimizer.lr 1e-2"
     run(copy, back, "--training.steps 3")
     assert listing(copy)[:2] == ["step-2", "step-3"] and len(listing(copy)) == 3
-    assert sorted(each.name for each in copy.glob("checkpoint/superseded-*/*")) == ["step-4", "step-6"]
+    assert sorted(each.name for each in copy.glob("checkpoint/superseded-*/*")) == [
+        "step-4",
+        "step-6",
+    ]
     superseded = (copy / "metrics-superseded.jsonl").read_text().splitlines()
     assert [json.loads(line)["loss"] for line in superseded] == unbroken[2:]
     run(copy, back)
@@ -147,18 +161,24 @@ def test_the_optimizer_is_excluded_once(copy):
     assert run(copy, afresh, "--training.steps 8").engine.optimizer.updates == 2
 
 
-@pytest.mark.parametrize("once", ["--checkpoint.load_step 4", "--checkpoint.exclude_from_loading optimizer"])
+@pytest.mark.parametrize(
+    "once", ["--checkpoint.load_step 4", "--checkpoint.exclude_from_loading optimizer"]
+)
 def test_following_advice_on_memory_repeats_nothing_that_acts_once(copy, once, log):
-    before = run(copy, once, "--training.steps 7 --training.global_batch_size -1").engine.optimizer.updates
+    before = run(
+        copy, once, "--training.steps 7 --training.global_batch_size -1"
+    ).engine.optimizer.updates
     frugal = "--training.reduce_once_per_step --training.gather_once_per_step --training.loss_chunk_tokens 16"
-    trainer = run(copy, once, frugal, "--data.prefetch 1 --training.steps 8")  # and it names the global batch
+    trainer = run(
+        copy, once, frugal, "--data.prefetch 1 --training.steps 8"
+    )  # and it names the global batch
     assert "after step 7" in log.text and trainer.engine.optimizer.updates == before + 1
 
 
 def test_validation_steps_count_the_global_batch_that_a_checkpoint_hands_down(copy):
     flags = "--validation.enable --validation.steps 3 --training.global_batch_size -1 --validation.dataset"
     held_out = run(copy, flags, token_file(copy)).corpus.held_out
-    assert sum(map(len, held_out.batches(dp_rank=0, dp_size=1))) == 3 * 4
+    assert sum(len(each.inputs) for each in held_out.batches(dp_rank=0, dp_size=1)) == 3 * 4
 
 
 def test_a_run_on_token_files_claims_no_tokenizer_when_they_are_gone(out, tmp_path):
@@ -172,11 +192,17 @@ def test_a_run_on_token_files_claims_no_tokenizer_when_they_are_gone(out, tmp_pa
 def test_a_tilde_in_a_folder_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     config = tiny("--job.dump_folder=~/run --checkpoint.folder=~/saved")
-    assert (config.job.dump_folder, config.checkpoint.folder) == (f"{tmp_path}/run", f"{tmp_path}/saved")
+    assert (config.job.dump_folder, config.checkpoint.folder) == (
+        f"{tmp_path}/run",
+        f"{tmp_path}/saved",
+    )
 
 
 def test_an_excluded_dataloader_starts_over(copy):
-    trainer = run(copy, "--checkpoint.exclude_from_loading dataloader --training.seq_len 16 --training.steps 7")
+    trainer = run(
+        copy,
+        "--checkpoint.exclude_from_loading dataloader --training.seq_len 16 --training.steps 7",
+    )
     assert trainer.loader.state_dict()["samples"] == 4 and trainer.engine.optimizer.updates == 7
     assert metrics(copy, "tokens_seen")[7] == 6 * 4 * 32 + 4 * 16
 
@@ -192,7 +218,10 @@ def test_a_run_that_ignores_checkpoints_says_so(copy, log):
 
 
 def test_first_step_checkpoint_and_keeping_all(out):
-    run(out, "--checkpoint.enable_first_step_checkpoint --checkpoint.interval 4 --checkpoint.keep_latest_k 0")
+    run(
+        out,
+        "--checkpoint.enable_first_step_checkpoint --checkpoint.interval 4 --checkpoint.keep_latest_k 0",
+    )
     assert listing(out) == ["step-1", "step-4", "step-6"]
 
 
@@ -205,7 +234,9 @@ def test_retention_removes_only_what_titanlite_wrote(copy):
     assert listing(copy) == ["step-1", "step-10", "step-2", "step-8", "step-best"]
 
 
-def test_a_warm_start_takes_the_weights_and_is_needed_until_the_first_save(out, copy, unbroken, log):
+def test_a_warm_start_takes_the_weights_and_is_needed_until_the_first_save(
+    out, copy, unbroken, log
+):
     warm = ("--debug.seed 1 --checkpoint.initial_load_path", copy / "checkpoint/step-4")
     (out / "checkpoint/.titanlite-partial-step-2-0").mkdir(parents=True)  # killed in its first save
     trainer = run(out, *warm, "--optimizer.lr 0 --training.steps 2")
@@ -218,7 +249,11 @@ def test_a_warm_start_takes_the_weights_and_is_needed_until_the_first_save(out, 
 
 
 def test_a_whole_initial_load_continues_the_run_in_another_folder(out, finished, unbroken):
-    run(out, "--checkpoint.no-initial_load_model_only --checkpoint.initial_load_path", finished / "checkpoint/step-2")
+    run(
+        out,
+        "--checkpoint.no-initial_load_model_only --checkpoint.initial_load_path",
+        finished / "checkpoint/step-2",
+    )
     assert metrics(out) == dict(enumerate(unbroken[2:], 3))
 
 

@@ -46,7 +46,11 @@ def test_samples_and_float8_health_reach_tensorboard(out, log):
 
     validating = "--validation.enable --validation.fraction 0.1 --validation.samples 2 --validation.generate_samples 1"
     validating += " --model.tokenizer_path bytes"  # token files alone do not say how to decode
-    run(out, "--metrics.enable_tensorboard --training.steps 2 --float8.enable --float8.health_freq 2", validating)
+    run(
+        out,
+        "--metrics.enable_tensorboard --training.steps 2 --float8.enable --float8.health_freq 2",
+        validating,
+    )
     events = EventAccumulator(str(next((out / "tb").iterdir()))).Reload()
     for tag in ("samples/1/text_summary", "float8_error/layers.0.attention.qkv.weight"):
         assert [each.step for each in events.Tensors(tag)] == [2]
@@ -72,7 +76,9 @@ def test_offline_wandb_keeps_its_run(out, unbroken, monkeypatch, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 
     settings = {"MODE": "offline", "SILENT": "true", "ERROR_REPORTING": "false", "CONSOLE": "off"}
-    for name, value in (settings | {f"{each}_DIR": tmp_path for each in ("CACHE", "CONFIG", "DATA")}).items():
+    for name, value in (
+        settings | {f"{each}_DIR": tmp_path for each in ("CACHE", "CONFIG", "DATA")}
+    ).items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
     monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
@@ -85,6 +91,8 @@ def test_offline_wandb_keeps_its_run(out, unbroken, monkeypatch, tmp_path):
     for file in files:
         for data in wandb_records(file.read_bytes()):
             items = Record.FromString(data).history.item
-            if row := {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}:
+            if row := {
+                each.key or each.nested_key[0]: json.loads(each.value_json) for each in items
+            }:
                 curve[row["step"]] = row[TAG]
     assert curve == dict(enumerate(unbroken, 1))

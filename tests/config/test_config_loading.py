@@ -19,7 +19,11 @@ CLEAN = '[model]\nname = "qwen3"\nflavor = "8B"\n\n[training]\nseq_len = 512\n\n
 
 def test_a_flag_beats_the_file_which_beats_the_default(tmp_path):
     config = load(tmp_path, "[training]\nsteps = 7\nseq_len = 64", "--training.steps 9")
-    assert (config.training.steps, config.training.seq_len, config.training.local_batch_size) == (9, 64, 8)
+    assert (config.training.steps, config.training.seq_len, config.training.local_batch_size) == (
+        9,
+        64,
+        8,
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,9 @@ def test_flag_forms(tmp_path, flags, key, expected):
 
 
 def test_sources_from_a_file_and_from_a_flag(tmp_path):
-    in_file = load(tmp_path, '[[data.sources]]\npath = "a"\nweight = 3\n[[data.sources]]\npath = "b"')
+    in_file = load(
+        tmp_path, '[[data.sources]]\npath = "a"\nweight = 3\n[[data.sources]]\npath = "b"'
+    )
     as_flag = load(tmp_path, "", """--data.sources '[{path = "a", weight = 3}, {path = "b"}]'""")
     assert [(each.path, each.weight) for each in in_file.data.sources] == [("a", 3), ("b", 1)]
     assert as_flag == in_file
@@ -87,11 +93,19 @@ def test_false_in_quotes_is_false(tmp_path):
 @pytest.mark.parametrize(
     ("text", "flags", "expected"),
     [
-        ("training.stesp = 3", "", "training.stesp is not a config key. Did you mean training.steps?"),
+        (
+            "training.stesp = 3",
+            "",
+            "training.stesp is not a config key. Did you mean training.steps?",
+        ),
         ("training.lr = 1e-3", "", "Did you mean optimizer.lr?"),
         ("seq_len = 8", "", "training.seq_len"),
         ("", "--training.seq 8", "Did you mean training.seq_len?"),
-        ('lr_scheduler.decay_type = "cosin"', "", "Did you mean cosine? Use linear, cosine or sqrt."),
+        (
+            'lr_scheduler.decay_type = "cosin"',
+            "",
+            "Did you mean cosine? Use linear, cosine or sqrt.",
+        ),
         ('model.flavor = "80B"', "", 'model.flavor = "80B" is not a llama3 flavor'),
         ("training.steps = 0", "", "training.steps = 0 is not valid: it should be greater than 0."),
         ("training.steps = 1.5", "", "training.steps = 1.5 is not valid"),
@@ -107,7 +121,11 @@ def test_false_in_quotes_is_false(tmp_path):
         ("", "--training.steps 1 2", "--training.steps takes one value, and got 2"),
         ("", "--compile.no-enable=true", "cannot take a value"),
         ("", "--job.config_file llama3_8c", "Did you mean llama3_8b?"),
-        ("parallelism.tensor_parallel_degree = 3", "--model.flavor 8B", "the model's 8 KV heads. Use 1, 2, 4 or 8."),
+        (
+            "parallelism.tensor_parallel_degree = 3",
+            "--model.flavor 8B",
+            "the model's 8 KV heads. Use 1, 2, 4 or 8.",
+        ),
     ],
 )
 def test_bad_input_is_named(tmp_path, text, flags, expected):
@@ -123,11 +141,16 @@ def test_all_problems_are_reported_together(tmp_path):
     text = 'training.stesp = 3\noptimizer.lr = -1\nmodel.norm_type = "layernorm"\ncompile.components = ["lose"]'
     message = refusal(tmp_path, text, "--metrics.log_freq x")
     assert message.startswith("5 problems:")
-    assert all(each in message for each in ("stesp", "optimizer.lr", "layernorm", "lose", "metrics.log_freq"))
+    assert all(
+        each in message
+        for each in ("stesp", "optimizer.lr", "layernorm", "lose", "metrics.log_freq")
+    )
 
 
 def test_a_rejected_key_causes_no_second_complaint(tmp_path):
-    assert refusal(tmp_path, 'model.name = "qwen4"\nmodel.flavor = "0.6B"').startswith('model.name = "qwen4"')
+    assert refusal(tmp_path, 'model.name = "qwen4"\nmodel.flavor = "0.6B"').startswith(
+        'model.name = "qwen4"'
+    )
 
 
 @pytest.mark.parametrize("key", FIELDS)
@@ -154,7 +177,9 @@ def test_shipped_configs_load_by_name_and_point_editors_at_the_schema(tmp_path, 
 
 @pytest.fixture
 def script():
-    spec = importlib.util.spec_from_file_location("write_reference", ROOT / "scripts/write_reference.py")
+    spec = importlib.util.spec_from_file_location(
+        "write_reference", ROOT / "scripts/write_reference.py"
+    )
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
@@ -165,7 +190,9 @@ def test_every_key_is_described_everywhere(script):
     assert all(described.values()) and "recipe_name" in described
     usage, tables = flags_help(), script.reference_tables()
     for key, field in FIELDS.items():
-        assert field.description and f"--{key} (" in usage and f"| `{key.split('.')[1]}` |" in tables
+        assert (
+            field.description and f"--{key} (" in usage and f"| `{key.split('.')[1]}` |" in tables
+        )
 
 
 def test_the_reference_script_finds_and_mends_stale_files(script, tmp_path, monkeypatch):
@@ -185,10 +212,15 @@ def test_the_reference_script_finds_and_mends_stale_files(script, tmp_path, monk
 
 
 def test_config_prints_only_toml_in_any_locale_and_does_not_import_torch(tmp_path):
-    (old := tmp_path / "old.toml").write_text('job.description = "Zoë"\ntraining.batch_size = 3', encoding="utf-8")
+    (old := tmp_path / "old.toml").write_text(
+        'job.description = "Zoë"\ntraining.batch_size = 3', encoding="utf-8"
+    )
     program = (sys.executable, "-X", "importtime", "-m", "titanlite")
     done = titanlite(
-        "config --optimizer.fused --job.config_file", old, program=program, env={"PYTHONIOENCODING": "ascii"}
+        "config --optimizer.fused --job.config_file",
+        old,
+        program=program,
+        env={"PYTHONIOENCODING": "ascii"},
     )
     assert tomli.loads(done.stdout)["job"]["description"] == "Zoë"
     assert tomli.loads(done.stdout)["training"]["local_batch_size"] == 3
@@ -204,10 +236,14 @@ def test_help_imports_no_torch():
         "    with contextlib.suppress(SystemExit): main([name, '--help'])\n"
         "    assert 'torch' not in sys.modules, name"
     )
-    assert titanlite(program=(sys.executable, "-c", code)).stdout.count("usage: titanlite") == len(COMMANDS)
+    assert titanlite(program=(sys.executable, "-c", code)).stdout.count("usage: titanlite") == len(
+        COMMANDS
+    )
 
 
-@pytest.mark.parametrize(("argv", "expected"), [(["confg"], "Did you mean config?"), (["config", "--a.b"], "a.b is")])
+@pytest.mark.parametrize(
+    ("argv", "expected"), [(["confg"], "Did you mean config?"), (["config", "--a.b"], "a.b is")]
+)
 def test_an_error_exits_with_status_2(capsys, argv, expected):
     with pytest.raises(SystemExit) as caught:
         main(argv)

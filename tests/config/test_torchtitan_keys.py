@@ -81,7 +81,9 @@ def test_an_old_file_means_what_todays_does_and_is_rewritten_in_todays_keys(tmp_
     assert config == load(tmp_path, JOB["today"] + PARALLELISM)
     log.clear()
     assert load(tmp_path, to_toml(config)) == config and not log.text
-    assert {f"{s}.{k}" for s, keys in tomli.loads(to_toml(config)).items() for k in keys} <= FIELDS.keys()
+    assert {
+        f"{s}.{k}" for s, keys in tomli.loads(to_toml(config)).items() for k in keys
+    } <= FIELDS.keys()
 
 
 def test_the_tables_are_consistent():
@@ -94,23 +96,63 @@ def test_the_tables_are_consistent():
 @pytest.mark.parametrize(
     ("text", "flags", "key", "expected"),
     [
-        ("training.batch_size = 2\ntraining.local_batch_size = 2", "", "training.local_batch_size", 2),
-        ("training.batch_size = 2", "--training.local_batch_size 3", "training.local_batch_size", 3),
-        ("training.local_batch_size = 2", "--training.batch-size 3", "training.local_batch_size", 3),
+        (
+            "training.batch_size = 2\ntraining.local_batch_size = 2",
+            "",
+            "training.local_batch_size",
+            2,
+        ),
+        (
+            "training.batch_size = 2",
+            "--training.local_batch_size 3",
+            "training.local_batch_size",
+            3,
+        ),
+        (
+            "training.local_batch_size = 2",
+            "--training.batch-size 3",
+            "training.local_batch_size",
+            3,
+        ),
         ("compile.enable = true", "--training.no-compile", "compile.enable", False),
         ("", "--training.compile --compile.enable=true", "compile.enable", True),
         ("", "--metrics.no-rank_0_only", "metrics.save_for_all_ranks", True),
         ('metrics.rank_0_only = "false"', "", "metrics.save_for_all_ranks", True),
         ("validation.enabled = true", "", "validation.enable", True),
-        ('model.attn_mask_type = "block_causal"\nmodel.use_flex_attn = true', "", "model.document_masking", True),
+        (
+            'model.attn_mask_type = "block_causal"\nmodel.use_flex_attn = true',
+            "",
+            "model.document_masking",
+            True,
+        ),
         ('model.flavor = "8B_flex"', "", "model.document_masking", True),
         ('model.flavor = "8B_varlen"', "", "model.flavor", "8B"),
         ('model.flavor = "8B_flex"', "--model.flavor 8B", "model.document_masking", False),
-        ('model.tokenizer_path = "./tests/assets/test_tiktoken.model"', "", "model.vocab_size", 2256),
-        ('training.dataset = "c4_mini"', "", "training.dataset_path", "torchtitan/datasets/c4_mini"),
+        (
+            'model.tokenizer_path = "./tests/assets/test_tiktoken.model"',
+            "",
+            "model.vocab_size",
+            2256,
+        ),
+        (
+            'training.dataset = "c4_mini"',
+            "",
+            "training.dataset_path",
+            "torchtitan/datasets/c4_mini",
+        ),
         ('checkpoint.initial_load_path = ""', "", "checkpoint.initial_load_path", None),
-        ("activation_checkpoint.selective_ac_option = 3", "", "activation_checkpoint.selective_ac_option", "3"),
-        ('parallelism.pipeline_parallel_schedule = "LoopedBFS"', "", "parallelism.pipeline_parallel_degree", 1),
+        (
+            "activation_checkpoint.selective_ac_option = 3",
+            "",
+            "activation_checkpoint.selective_ac_option",
+            "3",
+        ),
+        (
+            'parallelism.pipeline_parallel_schedule = "LoopedBFS"',
+            "",
+            "parallelism.pipeline_parallel_degree",
+            1,
+        ),
         (
             'training.data_parallel_type = "ddp"\ntraining.data_parallel_degree = 4',
             "",
@@ -167,13 +209,22 @@ def test_float8_settings_without_float8_are_pointed_out(tmp_path, log):
 def test_initial_load_in_hf_alone_takes_the_weights_from_the_assets(tmp_path):
     text = 'model.hf_assets_path = "assets/Qwen3"\ncheckpoint.initial_load_in_hf = true'
     assert load(tmp_path, text).checkpoint.initial_load_path == "assets/Qwen3"
-    assert load(tmp_path, text, "--checkpoint.initial_load_path other").checkpoint.initial_load_path == "other"
-    assert load(tmp_path, text, "--checkpoint.no-initial-load-in-hf").checkpoint.initial_load_path is None
+    assert (
+        load(tmp_path, text, "--checkpoint.initial_load_path other").checkpoint.initial_load_path
+        == "other"
+    )
+    assert (
+        load(tmp_path, text, "--checkpoint.no-initial-load-in-hf").checkpoint.initial_load_path
+        is None
+    )
     assert "names no model" in refusal(tmp_path, "checkpoint.initial_load_in_hf = true")
 
 
 def test_a_count_of_microbatches_becomes_their_size(tmp_path):
-    count, size = "experimental.pipeline_parallel_microbatches", "parallelism.pipeline_parallel_microbatch_size"
+    count, size = (
+        "experimental.pipeline_parallel_microbatches",
+        "parallelism.pipeline_parallel_microbatch_size",
+    )
     job = "training.batch_size = 12\nparallelism.pipeline_parallel_degree = 2\n"
     assert value(load(tmp_path, f"{job}{count} = 4"), size) == 3
     assert value(load(tmp_path, f"{job}{count} = 4", "--training.batch_size 8"), size) == 2
@@ -229,10 +280,14 @@ def test_a_schedule_that_we_lack_is_refused_when_it_would_run(tmp_path):
 
 
 def test_a_key_that_no_longer_matters_gets_one_note(tmp_path, log):
-    config = load(tmp_path, "training.disable_loss_parallel = true", "--parallelism.disable_loss_parallel")
+    config = load(
+        tmp_path, "training.disable_loss_parallel = true", "--parallelism.disable_loss_parallel"
+    )
     assert log.text.count("disable_loss_parallel is not needed") == 1
     assert config == load(tmp_path)
 
 
 def test_an_unknown_key_in_an_old_section_stays_an_error(tmp_path):
-    assert "Did you mean quantize.linear.float8.emulate?" in refusal(tmp_path, "quantize.linear.float8.emulte = true")
+    assert "Did you mean quantize.linear.float8.emulate?" in refusal(
+        tmp_path, "quantize.linear.float8.emulte = true"
+    )

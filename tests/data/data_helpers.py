@@ -50,28 +50,47 @@ def all_tokens(data):
 
 
 def tokens_of(dataset, *flags, **options):
-    return all_tokens(corpus("--training.seq_len 1 --training.dataset", Path(dataset), *flags, **options))
+    return all_tokens(
+        corpus("--training.seq_len 1 --training.dataset", Path(dataset), *flags, **options)
+    )
+
+
+def rows_of(batch):
+    """The rows of seq_len + 1 ids that a batch was made from."""
+    return np.concatenate([batch.inputs[:, :1], batch.labels], axis=1)
 
 
 def run(data, steps, ranks=1, batch=8, state=None):
     """The global batches [steps, batch, seq_len + 1], and the position after them as a checkpoint would hold it."""
     shares, states = [], []
     for rank in range(ranks):
-        with contextlib.closing(data.train_loader(global_batch_size=batch, dp_rank=rank, dp_size=ranks)) as loader:
+        with contextlib.closing(
+            data.train_loader(global_batch_size=batch, dp_rank=rank, dp_size=ranks)
+        ) as loader:
             if state:
                 loader.load_state_dict(state)
-            shares.append([next(loader) for _ in range(steps)])
+            shares.append([rows_of(next(loader)) for _ in range(steps)])
             states.append(loader.state_dict())
     return np.concatenate(shares, axis=1), json.loads(json.dumps(merge_states(states)))
 
 
 def held_out_rows(data, ranks=1):
     """The rows that are scored, in a fixed order."""
-    shares = [list(data.held_out.batches(dp_rank=rank, dp_size=ranks)) for rank in range(ranks)]
-    assert len({tuple(batch.shape for batch in share) for share in shares}) == 1  # or a collective would hang
-    return sorted(row.tolist() for share in shares for batch in share for row in batch if row[0] >= 0)
+    shares = [
+        list(map(rows_of, data.held_out.batches(dp_rank=rank, dp_size=ranks)))
+        for rank in range(ranks)
+    ]
+    assert (
+        len({tuple(batch.shape for batch in share) for share in shares}) == 1
+    )  # or a collective would hang
+    return sorted(
+        row.tolist() for share in shares for batch in share for row in batch if row[1] >= 0
+    )
 
 
 def mixture(folder, *sources):
-    tables = ("[[data.sources]]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in each.items()) for each in sources)
+    tables = (
+        "[[data.sources]]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in each.items())
+        for each in sources
+    )
     return "--job.config_file", write(Path(folder, "mixture.toml"), "".join(tables))

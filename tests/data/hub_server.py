@@ -25,7 +25,12 @@ class Hub(ThreadingHTTPServer):
 def _entries(files):
     folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
     return [{"type": "directory", "path": name, "oid": "0"} for name in sorted(folders)] + [
-        {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+        {
+            "type": "file",
+            "path": name,
+            "size": len(content),
+            "oid": hashlib.sha1(content).hexdigest(),
+        }
         for name, content in files.items()
     ]
 
@@ -46,7 +51,9 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         url, revisions = urlsplit(self.path), self.server.revisions
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-        route = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", unquote(url.path))
+        route = re.fullmatch(
+            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", unquote(url.path)
+        )
         if not route or (route[1], "main") not in revisions:
             return self.send(404, headers={"X-Error-Code": "RepoNotFound"})
         repo, action, revision, path = route.groups()
@@ -56,19 +63,34 @@ class _Handler(BaseHTTPRequestHandler):
         if action in (None, "revision"):
             return self.send(200, {"id": repo, "sha": commit})
         if action == "paths-info":
-            return self.send(200, [each for each in _entries(files) if each["path"] in form["paths"]])
+            return self.send(
+                200, [each for each in _entries(files) if each["path"] in form["paths"]]
+            )
         if action == "tree":
-            under = [each for each in _entries(files) if not path or each["path"].startswith(path + "/")]
+            under = [
+                each for each in _entries(files) if not path or each["path"].startswith(path + "/")
+            ]
             deep = "recursive=true" in url.query.lower()
             if under:
-                return self.send(200, [each for each in under if deep or posixpath.dirname(each["path"]) == path])
+                return self.send(
+                    200, [each for each in under if deep or posixpath.dirname(each["path"]) == path]
+                )
         if path not in files:
-            return self.send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        content, wanted = files[path], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            return self.send(
+                404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
+        content, wanted = (
+            files[path],
+            re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")),
+        )
         if not wanted:
-            return self.send(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
+            return self.send(
+                200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
+            )
         if action == "resolve":  # the real one hands large files over to other servers
-            return self.send(302, headers={"Location": self.server.url + self.path.replace("/resolve/", "/cdn/")})
+            return self.send(
+                302, headers={"Location": self.server.url + self.path.replace("/resolve/", "/cdn/")}
+            )
         fault, body = next(self.server.faults, None), content[int(wanted[1]) : int(wanted[2]) + 1]
         self.server.served.append((path, len(body)))
         if fault != "drop":

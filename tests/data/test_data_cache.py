@@ -61,7 +61,10 @@ def in_processes(count, function):
 
 def test_only_what_changed_is_tokenized_again(job, encoded, tmp_path):
     assert tokens_of(*job) == packed(TEXTS) and encoded() == TEXTS
-    assert tokens_of(shutil.copytree(job[0], tmp_path / "copy"), *job[1:]) == packed(TEXTS) and encoded() == []
+    assert (
+        tokens_of(shutil.copytree(job[0], tmp_path / "copy"), *job[1:]) == packed(TEXTS)
+        and encoded() == []
+    )
     file = job[0] / "1.jsonl"
     before, changed = file.stat(), [text.replace("d40:", "D40:") for text in TEXTS]
     file.write_bytes(jsonl(changed[30:60]))
@@ -71,7 +74,9 @@ def test_only_what_changed_is_tokenized_again(job, encoded, tmp_path):
 
 def test_the_column_is_part_of_the_key(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"text": "a", "title": "b"}')
-    assert tokens_of(path) == packed("a") and tokens_of(path, "--data.text_column title") == packed("b")
+    assert tokens_of(path) == packed("a") and tokens_of(path, "--data.text_column title") == packed(
+        "b"
+    )
 
 
 def test_a_later_start_reads_no_text_and_no_tokens(job, tmp_path, monkeypatch):
@@ -150,7 +155,9 @@ def test_a_token_file_larger_than_memory_is_read_in_place(tmp_path, monkeypatch)
     path, count = tmp_path / "a.npy", 2**38  # a sparse file of 512 GiB
     huge = np.lib.format.open_memmap(path, "w+", np.uint16, (count + 1,))
     huge[-33:] = np.arange(33)
-    monkeypatch.setattr(cache, "scan_shard", lambda name: cache.Shard(name, "<u2", 128, count + 1, 0, 32, ""))
+    monkeypatch.setattr(
+        cache, "scan_shard", lambda name: cache.Shard(name, "<u2", 128, count + 1, 0, 32, "")
+    )
     data = corpus("--data.no-shuffle --training.dataset", path)
     state = run(data, 1)[1] | {"samples": count // 32 - 1}
     assert run(data, 1, state=state)[0][0, 0].tolist() == list(range(33))
@@ -189,13 +196,18 @@ def test_masking_documents_in_token_files_needs_their_separator(tmp_path):
     np.save(path := tmp_path / "a.npy", [1] * 99)
     with pytest.raises(ConfigError, match=r"data\.separator_id"):
         corpus("--model.document_masking --training.dataset", path)
-    assert corpus("--model.document_masking --data.separator_id 7 --training.dataset", path).separator == 7
+    assert (
+        corpus("--model.document_masking --data.separator_id 7 --training.dataset", path).separator
+        == 7
+    )
 
 
 def test_a_token_folder_and_a_position_of_format_1_stay_valid():
     """The files in format_1 are never written again: users hold their like."""
     data = corpus("--training.seq_len 4 --training.dataset", FORMAT_1 / "tokens")
-    assert all_tokens(data) == packed(["The first document.", "Le deuxième.", "And the third, which is the last."])
+    assert all_tokens(data) == packed(
+        ["The first document.", "Le deuxième.", "And the third, which is the last."]
+    )
     saved = json.loads((FORMAT_1 / "position.json").read_text())
     assert run(data, 3, batch=4, state=saved["state"])[0].tolist() == saved["next_batches"]
 
@@ -204,7 +216,10 @@ def test_a_token_folder_and_a_position_of_format_1_stay_valid():
     ("damage", "message"),
     [
         (lambda folder: (folder / "00000.npy").unlink(), "is damaged"),
-        (lambda folder: np.save(folder / "00000.npy", np.ones(99, "u2")), "does not match its checksum"),
+        (
+            lambda folder: np.save(folder / "00000.npy", np.ones(99, "u2")),
+            "does not match its checksum",
+        ),
         (lambda folder: write(folder / "titanlite_tokens.json", '{"format": 2}'), "has format 2"),
     ],
 )
@@ -217,4 +232,9 @@ def test_a_damaged_token_folder_is_refused(tmp_path, damage, message):
 def test_a_token_folder_needs_the_tokenizer_that_made_it():
     name = "HuggingFaceTB/SmolLM2-135M"
     with pytest.raises(ConfigError, match="made with another tokenizer"):
-        tokens_of(FORMAT_1 / "tokens", "--model.tokenizer_path", name, vocab_size=load_tokenizer(name).vocab_size)
+        tokens_of(
+            FORMAT_1 / "tokens",
+            "--model.tokenizer_path",
+            name,
+            vocab_size=load_tokenizer(name).vocab_size,
+        )

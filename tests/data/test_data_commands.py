@@ -20,7 +20,11 @@ def text(tmp_path):
 
 def test_tokenize_fills_the_cache_and_writes_a_folder(tmp_path, text, monkeypatch):
     done = titanlite("tokenize --training.dataset", text, "--out", tmp_path / "tokens")
-    assert done.stdout.splitlines()[1].split()[2:] == ["200", "1", f"{len(packed(documents(200))):,}"]
+    assert done.stdout.splitlines()[1].split()[2:] == [
+        "200",
+        "1",
+        f"{len(packed(documents(200))):,}",
+    ]
     monkeypatch.delattr(cache, "read_rows")
     assert tokens_of(text) == tokens_of(tmp_path / "tokens") == packed(documents(200))
 
@@ -31,8 +35,18 @@ def test_bad_input_ends_with_status_2_and_no_traceback(text):
 
 
 def test_a_trained_vocabulary_has_the_size_asked_for_and_loses_nothing(tmp_path, text):
-    tokenize.main(words("--vocab-size 285 --training.dataset", text, "--train-vocab", tmp_path / "new" / "a.model"))
-    library, unseen = sentencepiece.SentencePieceProcessor(str(tmp_path / "new" / "a.model")), "  Ünseen\n\t日本 ﬁ "
+    tokenize.main(
+        words(
+            "--vocab-size 285 --training.dataset",
+            text,
+            "--train-vocab",
+            tmp_path / "new" / "a.model",
+        )
+    )
+    library, unseen = (
+        sentencepiece.SentencePieceProcessor(str(tmp_path / "new" / "a.model")),
+        "  Ünseen\n\t日本 ﬁ ",
+    )
     assert library.vocab_size() == 285 and len(library.encode("x" * 32)) < 8
     assert library.decode(library.encode(unseen)) == unseen
 
@@ -45,7 +59,10 @@ def test_a_trained_vocabulary_has_the_size_asked_for_and_loses_nothing(tmp_path,
         ("--vocab-size 300", "Add --train-vocab"),
         ("--train-vocab old.model", "does not exist yet"),
         ("--train-vocab new.model", "--vocab-size 32000 does not suit this text: .*too high"),
-        ("--train-vocab new.model --vocab-size 9", "--vocab-size 9 does not suit this text: .*smaller"),
+        (
+            "--train-vocab new.model --vocab-size 9",
+            "--vocab-size 9 does not suit this text: .*smaller",
+        ),
         ("--train-vocab new.model --vocab-size 0", "--vocab-size 0"),
     ],
 )
@@ -54,12 +71,17 @@ def test_tokenize_refuses_and_overwrites_nothing(tmp_path, text, monkeypatch, fl
     write("old.model", "precious")
     with pytest.raises(ConfigError, match=message):
         tokenize.main(words(flags, "--training.dataset", text))
-    assert (tmp_path / "old.model").read_text() == "precious" and not (tmp_path / "new.model").exists()
+    assert (tmp_path / "old.model").read_text() == "precious" and not (
+        tmp_path / "new.model"
+    ).exists()
 
 
 @pytest.mark.slow
 def test_training_and_validation_losses_are_the_same_on_one_rank_and_on_two(tmp_path, text):
-    flags = TINY, "--training.global_batch_size 8 --validation.enable --validation.fraction 0.1 --training.dataset"
+    flags = (
+        TINY,
+        "--training.global_batch_size 8 --validation.enable --validation.fraction 0.1 --training.dataset",
+    )
     two = sys.executable, "-m", "titanlite.cli.launch"
     titanlite("train", *flags, text, "--job.dump_folder", tmp_path / "1")
     titanlite(*flags, text, "--job.dump_folder", tmp_path / "2", program=two, env={"NGPU": "2"})

@@ -17,7 +17,18 @@ from titanlite.data import records
 from titanlite.errors import ConfigError
 
 # What readers that infer types, or split lines by Unicode's rules, get wrong.
-TEXTS = ["2024-01-01", "007", "1.50", "NA", "null", "true", ' a, "b";\tc ', "x\n\ny", "é 日本 🙂\u2028\x0c\\n", "[1]"]
+TEXTS = [
+    "2024-01-01",
+    "007",
+    "1.50",
+    "NA",
+    "null",
+    "true",
+    ' a, "b";\tc ',
+    "x\n\ny",
+    "é 日本 🙂\u2028\x0c\\n",
+    "[1]",
+]
 COMPRESS = {
     "": bytes,
     ".gz": gzip.compress,
@@ -29,7 +40,9 @@ COMPRESS = {
 
 def as_csv(texts, **dialect):
     out = io.StringIO()
-    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows([("id", "text"), *enumerate(texts)])
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows(
+        [("id", "text"), *enumerate(texts)]
+    )
     return out.getvalue().encode()
 
 
@@ -50,14 +63,22 @@ def arrow(new):
 FORMATS = {
     "lines.jsonl": jsonl,
     "lines.json": jsonl,
-    "array.json": lambda texts: json.dumps([{"text": text} for text in texts], ensure_ascii=False).encode(),
-    "indented.json": lambda texts: json.dumps([{"id": [1], "text": text} for text in texts], indent=2).encode(),
+    "array.json": lambda texts: json.dumps(
+        [{"text": text} for text in texts], ensure_ascii=False
+    ).encode(),
+    "indented.json": lambda texts: json.dumps(
+        [{"id": [1], "text": text} for text in texts], indent=2
+    ).encode(),
     "strings.json": lambda texts: json.dumps(texts).encode(),
-    "from_jq.jsonl": lambda texts: "\n".join(json.dumps({"text": text}, indent=2) for text in texts).encode(),
+    "from_jq.jsonl": lambda texts: "\n".join(
+        json.dumps({"text": text}, indent=2) for text in texts
+    ).encode(),
     "commas.csv": as_csv,
     "semicolons.csv": lambda texts: as_csv(texts, delimiter=";"),
     "tabs.csv": lambda texts: as_csv(texts, delimiter="\t"),
-    "a.parquet": lambda texts: as_table(texts, lambda table, out: pq.write_table(table, out, row_group_size=4)),
+    "a.parquet": lambda texts: as_table(
+        texts, lambda table, out: pq.write_table(table, out, row_group_size=4)
+    ),
     "stream.arrow": arrow(pa.ipc.new_stream),
     "feather.arrow": arrow(pa.ipc.new_file),
 }
@@ -72,14 +93,20 @@ def rows(path, **share):
 def test_every_format_and_compression_gives_the_exact_text(tmp_path, name):
     for suffix, compress in COMPRESS.items():
         assert rows(write(tmp_path / (name + suffix), compress(FORMATS[name](TEXTS)))) == TEXTS
-    assert tokens_of(write(tmp_path / "upper" / name.upper(), FORMATS[name](TEXTS))) == packed(TEXTS)
+    assert tokens_of(write(tmp_path / "upper" / name.upper(), FORMATS[name](TEXTS))) == packed(
+        TEXTS
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_blank_and_null_rows_are_skipped_and_counted(tmp_path, name):
     path = write(tmp_path / name, FORMATS[name](["a", "", None, " \n", "b"]))
     assert tokens_of(path) == packed("ab")
-    assert corpus("--training.seq_len 1 --training.dataset", path).table()[1].split()[2:] == ["2", "3", "4"]
+    assert corpus("--training.seq_len 1 --training.dataset", path).table()[1].split()[2:] == [
+        "2",
+        "3",
+        "4",
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -91,7 +118,9 @@ def test_shares_of_a_file_are_even_and_can_be_entered_anywhere(tmp_path, name):
     assert all(rows(path, start=start, part=2, parts=4) == shares[2][start:] for start in range(8))
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if not name.endswith((".parquet", ".arrow"))])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if not name.endswith((".parquet", ".arrow"))]
+)
 def test_a_bom_crlf_and_letter_case_give_the_clean_files_text(tmp_path, name):
     saved = b"\xef\xbb\xbf" + FORMATS[name](TEXTS).replace(b"\n", b"\r\n").replace(b"text", b"Text")
     assert rows(write(tmp_path / name, saved)) == TEXTS
@@ -102,7 +131,9 @@ def test_a_csv_file_may_have_a_space_after_each_delimiter(tmp_path):
 
 
 def test_a_txt_file_is_one_document(tmp_path):
-    assert tokens_of(write(tmp_path / "a.txt", "\ufeffone\r\n\r\ntwo\r\n")) == packed(["one\n\ntwo\n"])
+    assert tokens_of(write(tmp_path / "a.txt", "\ufeffone\r\n\r\ntwo\r\n")) == packed(
+        ["one\n\ntwo\n"]
+    )
 
 
 def test_json_lines_may_be_empty_lack_the_field_or_carry_a_bom(tmp_path):
@@ -116,34 +147,66 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
         monkeypatch.setattr(records, "JSON_CHUNK_CHARS", size)
         for name in filter(lambda name: ".json" in name, FORMATS):
             assert rows(write(tmp_path / name, FORMATS[name](texts))) == texts
-        assert rows(write(tmp_path / "a.jsonl", b"\n\n".join([jsonl("a")] * 3))) == ["a", None, None] * 2 + ["a"]
+        assert rows(write(tmp_path / "a.jsonl", b"\n\n".join([jsonl("a")] * 3))) == [
+            "a",
+            None,
+            None,
+        ] * 2 + ["a"]
         with pytest.raises(ConfigError, match="line 31 is not valid"):
             rows(write(tmp_path / "a.jsonl", jsonl(texts) + b'{"text": "cut\n' + jsonl(texts)))
 
 
 BROKEN = [
-    ("a.jsonl", '{"content": "a", "url": "b"}\n', 'no column "text". The columns are ["content", "url"]'),
+    (
+        "a.jsonl",
+        '{"content": "a", "url": "b"}\n',
+        'no column "text". The columns are ["content", "url"]',
+    ),
     ("a.csv", "id;texts\n1;a\n", 'The columns are ["id", "texts"]. Did you mean texts?'),
     ("a.csv", "text,text\na,b\n", 'more than one column "text"'),
-    ("a.parquet", as_table(["a"], lambda t, out: pq.write_table(t.rename_columns(["a", "b"]), out)), '["a", "b"]'),
-    ("a.jsonl", '{"text": "a"}\n{"text":\n{"text": "b"}\n{"text": "c"}\n', "line 2 is not valid JSON"),
+    (
+        "a.parquet",
+        as_table(["a"], lambda t, out: pq.write_table(t.rename_columns(["a", "b"]), out)),
+        '["a", "b"]',
+    ),
+    (
+        "a.jsonl",
+        '{"text": "a"}\n{"text":\n{"text": "b"}\n{"text": "c"}\n',
+        "line 2 is not valid JSON",
+    ),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
     ("a.json", '["a"]\n["b"]\n', "line 1 is not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n\n{"text": 5}\n', 'row 3 has 5 in "text", which is not text'),
     ("a.jsonl", '{"text": "\\ud83d"}\n', "row 1 has half of a \\u surrogate pair"),
-    ("a.csv", "id,text\n1,a\n2,b, and c\n", "line 3 is not valid CSV (3 fields under a header of 2)"),
+    (
+        "a.csv",
+        "id,text\n1,a\n2,b, and c\n",
+        "line 3 is not valid CSV (3 fields under a header of 2)",
+    ),
     ("a.csv", 'id,text\n1,"never closed\n2,b\n', "not valid CSV"),
-    ("a.txt", "café".encode("cp1252") + b" au lait", "not UTF-8 text ('utf-8' codec can't decode byte 0xe9"),
+    (
+        "a.txt",
+        "café".encode("cp1252") + b" au lait",
+        "not UTF-8 text ('utf-8' codec can't decode byte 0xe9",
+    ),
     ("a.csv", "text\nabc\n".encode("utf-16"), "UTF-16"),
     ("a.jsonl", '{"text": "a"}\n'.encode("utf-16-le"), "UTF-16"),
     ("a.parquet", "not parquet", "cannot be read"),
     ("a.arrow", FORMATS["stream.arrow"](TEXTS)[:-30], "cannot be read"),
-    *((f"a.jsonl{end}", pack(jsonl(TEXTS))[:-9], "cannot be read") for end, pack in COMPRESS.items() if end),
+    *(
+        (f"a.jsonl{end}", pack(jsonl(TEXTS))[:-9], "cannot be read")
+        for end, pack in COMPRESS.items()
+        if end
+    ),
     ("a.txt", "", "has no text"),
     ("a.csv", "id,text\n", "has no text"),
     ("a.json", "[]", "has no text"),
-    ("a.txt", "short", "has 6 tokens to train on, and one sample of training.seq_len = 32 takes 33"),
+    (
+        "a.txt",
+        "short",
+        "has 6 tokens to train on, and one sample of training.seq_len = 32 takes 33",
+    ),
     ("a.pdf", "x", "has no file to read"),
 ]
 
@@ -174,7 +237,9 @@ def test_a_folder_of_mixed_formats_is_read_whole_and_the_rest_is_named(tmp_path,
     for name in ("notes.md", ".hidden.txt", "state.json", "cache-0123456789abcdef.arrow"):
         write(folder / name, "not data")
     assert tokens_of(folder) == packed("abcd")
-    assert all(name in log.text for name in ("notes.md", "state.json", "cache-0123456789abcdef.arrow"))
+    assert all(
+        name in log.text for name in ("notes.md", "state.json", "cache-0123456789abcdef.arrow")
+    )
     assert tokens_of(tmp_path / "*" / "**" / "[bc].*") == packed("bc")
 
 

@@ -25,8 +25,13 @@ def opened(*flags):
 
 @pytest.fixture
 def mixed(tmp_path):
-    paths = [str(counting(tmp_path / f"{i}.npy", size, i * 100_000)) for i, size in enumerate((50, 7, 300))]
-    return lambda *weights: mixture(tmp_path, *({"path": p, "weight": w} for p, w in zip(paths, weights, strict=False)))
+    paths = [
+        str(counting(tmp_path / f"{i}.npy", size, i * 100_000))
+        for i, size in enumerate((50, 7, 300))
+    ]
+    return lambda *weights: mixture(
+        tmp_path, *({"path": p, "weight": w} for p, w in zip(paths, weights, strict=False))
+    )
 
 
 def test_a_permutation_of_any_size_is_one():
@@ -48,7 +53,10 @@ def test_a_mixture_keeps_to_its_weights_at_every_point():
         mix, given = Mixture(weights), [0] * len(weights)
         for number in range(300):
             assert mix.counts(number) == given
-            assert max(abs(n - number * w / sum(weights)) for n, w in zip(given, weights, strict=True)) <= 2
+            assert (
+                max(abs(n - number * w / sum(weights)) for n, w in zip(given, weights, strict=True))
+                <= 2
+            )
             source, before = mix.locate(number)
             assert before == given[source]
             given[source] += 1
@@ -58,8 +66,13 @@ def test_lanes_get_equal_shares_that_cover_each_epoch_once():
     for lanes in (1, 3, 8):
         for files in range(1, 20):
             turns = files // lanes + files % lanes
-            dealt = [[deal(turns + turn, lane, lanes, files) for turn in range(turns)] for lane in range(lanes)]
-            assert all(sum(1 / each[3] for each in own) == pytest.approx(files / lanes) for own in dealt)
+            dealt = [
+                [deal(turns + turn, lane, lanes, files) for turn in range(turns)]
+                for lane in range(lanes)
+            ]
+            assert all(
+                sum(1 / each[3] for each in own) == pytest.approx(files / lanes) for own in dealt
+            )
             whole = files - files % lanes
             expected = [(1, i, 0, 1) for i in range(whole)]
             expected += [(1, i, part, lanes) for i in range(whole, files) for part in range(lanes)]
@@ -67,15 +80,21 @@ def test_lanes_get_equal_shares_that_cover_each_epoch_once():
 
 
 def test_a_token_file_is_read_as_it_is(tmp_path):
-    batches, _ = run(opened("--data.no-shuffle --training.dataset", counting(tmp_path / "a.npy", 12)), 2)
-    assert batches.reshape(16, 33).tolist() == [list(range(i % 12 * 32, i % 12 * 32 + 33)) for i in range(16)]
+    batches, _ = run(
+        opened("--data.no-shuffle --training.dataset", counting(tmp_path / "a.npy", 12)), 2
+    )
+    assert batches.reshape(16, 33).tolist() == [
+        list(range(i % 12 * 32, i % 12 * 32 + 33)) for i in range(16)
+    ]
 
 
 def test_no_token_is_dropped_between_sequences_or_files(tmp_path):
     texts = documents(60)
     for i in range(3):
         write(tmp_path / "data" / f"{i}.jsonl", jsonl(texts[20 * i : 20 * i + 20]))
-    rows = run(corpus("--data.no-shuffle --training.dataset", tmp_path / "data"), 5)[0].reshape(40, 33)
+    rows = run(corpus("--data.no-shuffle --training.dataset", tmp_path / "data"), 5)[0].reshape(
+        40, 33
+    )
     assert rows[:, :-1].ravel().tolist() == packed(texts)[:1280]
     assert rows[:, 1:].ravel().tolist() == packed(texts)[1:1281]
 
@@ -108,7 +127,9 @@ def test_each_source_has_its_own_text_column(tmp_path):
 def test_batches_are_the_same_in_any_layout_stopped_or_not(mixed):
     expected, end = run(opened(*mixed(0.5, 0.2, 0.3), "--data.prefetch 0"), 12, batch=12)
     for before, after, depth in [(1, 4, 1), (12, 2, 9), (3, 1, 0), (2, 6, 4)]:
-        data = opened(*mixed(0.5, 0.2, 0.3), f"--data.prefetch {depth} --training.local_batch_size {after}")
+        data = opened(
+            *mixed(0.5, 0.2, 0.3), f"--data.prefetch {depth} --training.local_batch_size {after}"
+        )
         head, state = run(data, 5, before, batch=12)
         tail, state = run(data, 7, after, batch=12, state=state)
         assert np.array_equal(np.concatenate([head, tail]), expected) and state == end
@@ -128,8 +149,13 @@ def test_resuming_reads_nothing_but_the_next_batch(mixed, monkeypatch):
 
 
 def test_moved_data_resumes(tmp_path):
-    old, new = (write(tmp_path / name, jsonl(documents(50))) for name in ("old.jsonl", "new/name.jsonl"))
-    expected, state = run(corpus("--training.dataset", old), 4)[0], run(corpus("--training.dataset", old), 2)[1]
+    old, new = (
+        write(tmp_path / name, jsonl(documents(50))) for name in ("old.jsonl", "new/name.jsonl")
+    )
+    expected, state = (
+        run(corpus("--training.dataset", old), 4)[0],
+        run(corpus("--training.dataset", old), 2)[1],
+    )
     assert np.array_equal(run(corpus("--training.dataset", new), 2, state=state)[0], expected[2:])
 
 
@@ -140,7 +166,10 @@ def test_moved_data_resumes(tmp_path):
         ("--debug.seed 7", "debug.seed was"),
         ("--data.no-shuffle", "data.shuffle was true and is false"),
         ("--validation.fraction 0.1", "a.jsonl changed"),
-        ("--model.tokenizer_path openai-community/gpt2", r"the tokenizer \(model.tokenizer_path\) changed"),
+        (
+            "--model.tokenizer_path openai-community/gpt2",
+            r"the tokenizer \(model.tokenizer_path\) changed",
+        ),
         ("", "a.jsonl changed"),
     ],
 )
@@ -153,7 +182,9 @@ def test_a_change_under_a_checkpoint_needs_a_setting(tmp_path, log, change, mess
         run(opened(*flags, change), 1, state=state)
     _, state = run(opened(*flags, change, "--data.allow_changes"), 1, state=state)
     assert "Since the checkpoint" in log.text
-    assert run(opened(*flags, change), 1, state=state)[1]["samples"] == 16  # the setting is needed once
+    assert (
+        run(opened(*flags, change), 1, state=state)[1]["samples"] == 16
+    )  # the setting is needed once
 
 
 def test_sources_keep_their_places_when_the_mixture_changes(mixed):

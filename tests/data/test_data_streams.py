@@ -14,7 +14,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from data_helpers import corpus, documents, held_out_rows, jsonl, mixture, packed, run, unpacked, write
+from data_helpers import (
+    corpus,
+    documents,
+    held_out_rows,
+    jsonl,
+    mixture,
+    packed,
+    rows_of,
+    run,
+    unpacked,
+    write,
+)
 from harness import TINY, metrics, titanlite
 from hub_server import Hub
 
@@ -46,7 +57,11 @@ def server(tmp_path_factory):
         patch.setattr(socket, "getaddrinfo", only_loopback)
         # What the HF_* variables would set, had the clients not been imported yet.
         patch.setattr(constants, "ENDPOINT", hub.url)
-        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+        patch.setattr(
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
         patch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -86,14 +101,18 @@ def publish(hub, texts, files, kind="json.gz", repo=None):
 def read(batches, lanes):
     """The documents of each lane, which fills adjacent rows of every batch."""
     runs = np.split(batches, lanes, axis=1)
-    assert all(np.array_equal(each.reshape(-1, 33)[1:, 0], each.reshape(-1, 33)[:-1, -1]) for each in runs)
+    assert all(
+        np.array_equal(each.reshape(-1, 33)[1:, 0], each.reshape(-1, 33)[:-1, -1]) for each in runs
+    )
     return [unpacked(each[..., :-1].ravel()) for each in runs]
 
 
 def test_subsets_splits_revisions_and_the_c4_presets(hub):
     def files(version):
         names = ("en/c4-train", "en/c4-validation", "de/c4-train")
-        return {"README.md": CARD} | {f"{n}.00000.json.gz": FORMATS["json.gz"]([f"{n} {version} " * 4]) for n in names}
+        return {"README.md": CARD} | {
+            f"{n}.00000.json.gz": FORMATS["json.gz"]([f"{n} {version} " * 4]) for n in names
+        }
 
     def first(flags):
         return read(run(corpus(flags), 1)[0], 1)[0][0].split()[:2]
@@ -102,8 +121,13 @@ def test_subsets_splits_revisions_and_the_c4_presets(hub):
     hub.publish("allenai/c4", files("old"), branch="v1")
     assert first("--training.dataset c4") == ["en/c4-train", "new"]
     assert first("--training.dataset c4_validation") == ["en/c4-validation", "new"]
-    assert first("--training.dataset allenai/c4 --data.subset de --data.revision v1") == ["de/c4-train", "old"]
-    rows = held_out_rows(corpus("--training.dataset c4 --validation.enable --validation.seq_len 84"))
+    assert first("--training.dataset allenai/c4 --data.subset de --data.revision v1") == [
+        "de/c4-train",
+        "old",
+    ]
+    rows = held_out_rows(
+        corpus("--training.dataset c4 --validation.enable --validation.seq_len 84")
+    )
     assert rows == [packed(["en/c4-validation new " * 4])]
     for flags, message in [
         ("c4 --data.split test", 'no split "test". It has: train, validation'),
@@ -111,7 +135,10 @@ def test_subsets_splits_revisions_and_the_c4_presets(hub):
         ("c4 --data.revision v9", "Revision Not Found"),
         ("c4 --data.text_column body", r'c4-train.*The columns are \["text"\]'),
         ("c4 --training.seq_len 512", "has 65 tokens to train on"),
-        ("example/absent", '"example/absent" is not a local path, and the Hugging Face Hub did not supply it'),
+        (
+            "example/absent",
+            '"example/absent" is not a local path, and the Hugging Face Hub did not supply it',
+        ),
     ]:
         with pytest.raises(ConfigError, match=message):
             corpus("--training.dataset", flags)
@@ -120,7 +147,9 @@ def test_subsets_splits_revisions_and_the_c4_presets(hub):
 @pytest.mark.parametrize(("files", "kind"), [(1, "parquet"), (3, "jsonl.zst"), (6, "json.gz")])
 def test_an_epoch_has_each_document_once_and_the_next_a_new_order(hub, files, kind):
     texts = [f"{i:015}" for i in range(96)]  # 16 tokens each, so 6 steps are an epoch
-    batches, _ = run(corpus("--data.lanes 4 --training.dataset", publish(hub, texts, files, kind)), 12)
+    batches, _ = run(
+        corpus("--data.lanes 4 --training.dataset", publish(hub, texts, files, kind)), 12
+    )
     epochs = [list(itertools.chain(*read(each, 4))) for each in (batches[:6], batches[6:])]
     assert sorted(epochs[0]) == sorted(epochs[1]) == texts and texts != epochs[0] != epochs[1]
 
@@ -153,7 +182,9 @@ def test_a_rank_downloads_only_the_files_of_its_lanes(hub):
 def test_a_batch_is_not_filled_with_copies_of_few_documents(hub):
     books = {f"train/{name}.txt": " ".join(documents(99, name)).encode() for name in "abc"}
     batches, state = run(corpus("--training.dataset", hub.publish("example/books", books)), 4)
-    assert state["sources"][0]["lanes"] == 2 and len(np.unique(batches.reshape(32, 33), axis=0)) == 32
+    assert (
+        state["sources"][0]["lanes"] == 2 and len(np.unique(batches.reshape(32, 33), axis=0)) == 32
+    )
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -169,14 +200,19 @@ def test_a_failing_connection_loses_and_repeats_nothing(hub, monkeypatch, log, k
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_retries_are_bounded_and_the_position_outlives_them(hub, kind):
-    flags = "--data.lanes 1 --data.retries 3 --training.dataset", publish(hub, documents(200), 2, kind)
+    flags = (
+        "--data.lanes 1 --data.retries 3 --training.dataset",
+        publish(hub, documents(200), 2, kind),
+    )
     expected, _ = run(corpus(*flags), 30)
-    loader = corpus(*flags, "--data.prefetch 0").train_loader(global_batch_size=8, dp_rank=0, dp_size=1)
-    given = [next(loader)]
+    loader = corpus(*flags, "--data.prefetch 0").train_loader(
+        global_batch_size=8, dp_rank=0, dp_size=1
+    )
+    given = [rows_of(next(loader))]
     hub.faults, hub.served = itertools.repeat("cut"), []
     with pytest.raises(RunError, match=r"train-\d.* after data.retries = 3 retries"):
         while True:
-            given.append(next(loader))
+            given.append(rows_of(next(loader)))
     assert len(hub.served) == 4
     hub.faults = iter(())
     rest, _ = run(corpus(*flags), 30 - len(given), state=loader.state_dict())
@@ -191,7 +227,9 @@ def test_closing_ends_a_wait_to_retry(hub, monkeypatch):
     failed = threading.Event()
     hub.faults = itertools.chain([None], (failed.set() or 503 for _ in itertools.count()))
     while not failed.wait(0.05):
-        if loader.state_dict()["samples"] < 12:  # of 15 in the epoch: the thread is left to meet the fault alone
+        if (
+            loader.state_dict()["samples"] < 12
+        ):  # of 15 in the epoch: the thread is left to meet the fault alone
             next(loader)
     loader.close()
     assert "titanlite-prefetch" not in [thread.name for thread in threading.enumerate()]
@@ -212,27 +250,47 @@ def test_new_files_under_a_checkpoint_are_reported_and_a_new_card_is_not(hub):
 
 def test_a_fraction_of_a_stream_is_held_out_and_downloaded_once(hub):
     texts = documents(200)
-    flags = "--data.lanes 1 --validation.enable --validation.fraction 0.2 --training.dataset", publish(hub, texts, 2)
+    flags = (
+        "--data.lanes 1 --validation.enable --validation.fraction 0.2 --training.dataset",
+        publish(hub, texts, 2),
+    )
     data = corpus(*flags, "--data.prefetch 0")
     hub.served.clear()
     assert held_out_rows(data) == held_out_rows(data, ranks=3) and not hub.served
-    rows = np.concatenate(list(data.held_out.batches(dp_rank=0, dp_size=1)))
+    rows = np.concatenate(list(map(rows_of, data.held_out.batches(dp_rank=0, dp_size=1))))
     held = unpacked([rows[0, 0], *rows[:, 1:][rows[:, 1:] >= 0]])
     trained = read(run(data, 20)[0], 1)[0][: 200 - len(held)]
     assert 25 < len(held) < 55 and collections.Counter(held + trained) == collections.Counter(texts)
-    assert held_out_rows(corpus(*flags, "--validation.samples 3"), ranks=2) == sorted(rows[:3].tolist())
+    assert held_out_rows(corpus(*flags, "--validation.samples 3"), ranks=2) == sorted(
+        rows[:3].tolist()
+    )
 
 
 @pytest.mark.slow
 def test_a_run_on_a_failing_stream_resumes_on_two_ranks_with_the_same_losses(hub, tmp_path):
-    flags = TINY, "--training.global_batch_size 8 --checkpoint.enable --checkpoint.interval 2 --data.lanes 4"
-    flags += "--training.dataset", publish(hub, documents(200), 3, "parquet"), "--job.dump_folder", tmp_path / "run"
-    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    flags = (
+        TINY,
+        "--training.global_batch_size 8 --checkpoint.enable --checkpoint.interval 2 --data.lanes 4",
+    )
+    flags += (
+        "--training.dataset",
+        publish(hub, documents(200), 3, "parquet"),
+        "--job.dump_folder",
+        tmp_path / "run",
+    )
+    env = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    }
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NGPU": "2"}
     titanlite("train", *flags, env=env)
     expected = metrics(tmp_path / "run")
     shutil.rmtree(tmp_path / "run" / "checkpoint" / "step-4")
     hub.faults = iter(["cut", None, "drop", None, 503])
     done = titanlite(*flags, program=(sys.executable, "-m", "titanlite.cli.launch"), env=env)
-    assert re.findall(r"step: +(\d+) +loss", done.stdout) == ["3", "4"] and next(hub.faults, "used") == "used"
+    assert (
+        re.findall(r"step: +(\d+) +loss", done.stdout) == ["3", "4"]
+        and next(hub.faults, "used") == "used"
+    )
     assert metrics(tmp_path / "run") == pytest.approx(expected, rel=1e-5)

@@ -17,7 +17,13 @@ from titanlite.cli import tokenize
 from titanlite.data import load_tokenizer, packing
 from titanlite.errors import ConfigError
 
-TEXTS = ["Hello, world!", "  two spaces\n\n\tand a tab ", "I'LL pay 1234567.89", "naïve 日本語 🙂", "a"]
+TEXTS = [
+    "Hello, world!",
+    "  two spaces\n\n\tand a tab ",
+    "I'LL pay 1234567.89",
+    "naïve 日本語 🙂",
+    "a",
+]
 CODE = Path(argparse.__file__).read_text()
 NAMES = ["bytes", "gpt2", "smollm", "t5", "unigram", "bpe", "tiktoken"]
 
@@ -31,7 +37,12 @@ def kinds(tmp_path_factory):
         return lambda text: library.encode(text, add_special_tokens=False).ids
 
     def from_hub(repo, eos):
-        return repo, from_json(tokenizers.Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))), [], eos
+        return (
+            repo,
+            from_json(tokenizers.Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))),
+            [],
+            eos,
+        )
 
     def from_model(path, start, eos):
         return str(path), sentencepiece.SentencePieceProcessor(str(path)).encode, start, eos
@@ -40,9 +51,15 @@ def kinds(tmp_path_factory):
     flags = f"--train-vocab {folder}/mine.model --vocab-size 600 --training.dataset {write(folder / 'a.txt', CODE)}"
     tokenize.main(flags.split())
     # GPT-2's first merges in Llama 3's file format. transformers converts that with its own copy of the split pattern.
-    gpt2 = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes())["model"]["vocab"]
+    gpt2 = json.loads(
+        Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes()
+    )["model"]["vocab"]
     byte = {char: value for value, char in bytes_to_unicode().items()}
-    lines = [f"{base64.b64encode(bytes(map(byte.get, word))).decode()} {i}\n" for word, i in gpt2.items() if i < 3000]
+    lines = [
+        f"{base64.b64encode(bytes(map(byte.get, word))).decode()} {i}\n"
+        for word, i in gpt2.items()
+        if i < 3000
+    ]
     ranks = str(write(folder / "ranks" / "tokenizer.model", "".join(lines)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIKTOKEN_CACHE_DIR", "")
@@ -60,7 +77,9 @@ def kinds(tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_packed_ids_equal_the_reference_librarys(tmp_path, monkeypatch, kinds, name):
-    monkeypatch.setattr(packing, "PIECE_CHARS", 300)  # so that the long documents are cut in hundreds of places
+    monkeypatch.setattr(
+        packing, "PIECE_CHARS", 300
+    )  # so that the long documents are cut in hundreds of places
     monkeypatch.setattr(packing, "BATCH_CHARS", 5000)
     path, encode, start, eos = kinds[name]
     texts = [*TEXTS, CODE, "日本語" * 400, "a  " * 400 + "b\n" * 400, *TEXTS]
@@ -76,7 +95,9 @@ def test_a_folder_of_copies_is_the_same_tokenizer(tmp_path, kinds, name):
         shutil.copy(file, tmp_path)
     copy = load_tokenizer(str(tmp_path))
     assert copy.fingerprint == tokenizer.fingerprint
-    kind = {"unigram": "SentencePiece", "bpe": "SentencePiece", "tiktoken": "Tiktoken"}.get(name, "Json")
+    kind = {"unigram": "SentencePiece", "bpe": "SentencePiece", "tiktoken": "Tiktoken"}.get(
+        name, "Json"
+    )
     assert type(copy).__name__ == f"{kind}Tokenizer"
     assert copy.divisible == (name != "unigram")
     for text in TEXTS if name not in ("t5", "unigram") else TEXTS[:1]:  # T5 normalizes
@@ -95,7 +116,9 @@ def test_tiktoken_survives_a_million_spaces(kinds):
 
 
 def words(tmp_path, **vocabulary):
-    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, **vocabulary}, unk_token="?"))
+    library = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"?": 0, **vocabulary}, unk_token="?")
+    )
     library.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     library.enable_truncation(2)
     library.enable_padding(length=9)
@@ -106,9 +129,19 @@ def test_settings_name_the_separators_and_nothing_is_truncated_padded_or_wrapped
     path = words(tmp_path, a=1, big=70_000, start=2, end=3)
     with pytest.raises(ConfigError, match="no known token to end documents with"):
         load_tokenizer(str(path))
-    write(path.with_name("tokenizer_config.json"), '{"bos_token": {"content": "start"}, "eos_token": "end"}')
+    write(
+        path.with_name("tokenizer_config.json"),
+        '{"bos_token": {"content": "start"}, "eos_token": "end"}',
+    )
     dataset = write(tmp_path / "a.txt", "a big a a")
-    assert tokens_of(dataset, "--model.tokenizer_path", path, vocab_size=70_001) == [2, 1, 70_000, 1, 1, 3]
+    assert tokens_of(dataset, "--model.tokenizer_path", path, vocab_size=70_001) == [
+        2,
+        1,
+        70_000,
+        1,
+        1,
+        3,
+    ]
     with pytest.raises(ConfigError, match="has 70,001 ids, and the model's vocabulary only 70,000"):
         tokens_of(dataset, "--model.tokenizer_path", path, vocab_size=70_000)
 

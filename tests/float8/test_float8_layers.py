@@ -2,7 +2,7 @@ import pytest
 import torch
 from flags import case, supported
 from graphs import interpreted
-from harness import build, random_rows, step
+from harness import build, random_batch, step
 
 from titanlite.build import build_parts
 from titanlite.config import load_config, model_shape
@@ -21,7 +21,9 @@ def converted(engine):
 
 
 def test_the_blocks_are_converted_and_the_log_says_so(log):
-    engine = build(case("rowwise", "--float8.filter_fqns output,attention.wk,layers.1.feed_forward.down"))
+    engine = build(
+        case("rowwise", "--float8.filter_fqns output,attention.wk,layers.1.feed_forward.down")
+    )
     kinds = ["attention.out", "feed_forward.gate_up", "feed_forward.down"]
     assert converted(engine) == [f"layers.{index}.{kind}" for index in "01" for kind in kinds][:-1]
     assert "converted 5 of 8" in log.text and "The head stays in high precision" in log.text
@@ -47,7 +49,9 @@ def test_filters_that_defeat_the_request_are_refused(flags, message):
 
 
 def test_the_automatic_filter_sees_a_ranks_own_shapes():
-    flags = "--model.flavor 8B --float8.recipe_name rowwise --float8.filter_fqns auto_filter_small_kn"
+    flags = (
+        "--model.flavor 8B --float8.recipe_name rowwise --float8.filter_fqns auto_filter_small_kn"
+    )
     for degree, expected in ((1, 4), (8, 1)):
         config = load_config([*flags.split(), "--parallelism.tensor_parallel_degree", str(degree)])
         shape = model_shape(config.model)
@@ -59,7 +63,7 @@ def test_the_automatic_filter_sees_a_ranks_own_shapes():
 def test_gradients_are_those_of_float32_to_float8s_precision(name):
     engines = [build(case(each)) for each in (name, "")]
     for engine in engines:
-        engine.runner.train(random_rows(engine))
+        engine.runner.train(random_batch(engine))
     errors = [
         ((ours.grad - exact.grad).norm() / exact.grad.norm()).item()
         for ours, exact in zip(*(each.parts[0].parameters() for each in engines), strict=True)
@@ -72,7 +76,9 @@ def test_the_matmuls_meet_cudas_shape_and_stride_rules(name):
     """The meta device checks them, and a CPU does not."""
     config = case(f"bf16 {name}")
     shape = model_shape(config.model)
-    (model,) = build_parts(config, shape, World(resolve_layout(config, shape, 1), torch.device("cpu"), meshed=False))
+    (model,) = build_parts(
+        config, shape, World(resolve_layout(config, shape, 1), torch.device("cpu"), meshed=False)
+    )
     ids = torch.zeros(2, 32, dtype=torch.int64, device="meta")
     # In 2.11 the meta device lacks the bfloat16 head's matmul into float32, which CUDA has.
     labels = ids if config.float8.head or torch.__version__ >= "2.13" else None
@@ -105,17 +111,24 @@ def health(name, size=1, outlier=False):
     step(twin, 1)
 
     unchanged = all(
-        torch.equal(local(a), local(b)) for a, b in zip(*(e.weights().values() for e in (engine, twin)), strict=True)
+        torch.equal(local(a), local(b))
+        for a, b in zip(*(e.weights().values() for e in (engine, twin)), strict=True)
     )
     return tags, unchanged
 
 
 def test_health_finds_the_layer_that_an_outlier_ruins(log):
-    tensorwise, rowwise = (health(name, outlier=True)[0] for name in ("tensorwise accumulate", "rowwise full"))
+    tensorwise, rowwise = (
+        health(name, outlier=True)[0] for name in ("tensorwise accumulate", "rowwise full")
+    )
     tag = "float8_underflow/layers.1.attention.out.weight"
     assert len(tensorwise) == 2 * 4 * 3 * 2
-    assert tensorwise[tag] > 0.9 and rowwise[tag] == pytest.approx(1 / 64, abs=0.002)  # it ruins one row of 64
-    assert 0.02 < tensorwise["float8_error/layers.0.attention.qkv.weight"] < 0.03  # three bits of mantissa
+    assert tensorwise[tag] > 0.9 and rowwise[tag] == pytest.approx(
+        1 / 64, abs=0.002
+    )  # it ruins one row of 64
+    assert (
+        0.02 < tensorwise["float8_error/layers.0.attention.qkv.weight"] < 0.03
+    )  # three bits of mantissa
     assert 0.04 < tensorwise["float8_error/layers.0.attention.qkv.grad_output"] < 0.06  # two bits
     assert "underflow in layers.1.attention" in log.text
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from harness import metrics, tiny, words
 
-from titanlite.checkpoint.pretrained import open_pretrained
 from titanlite.config import load_config
-from titanlite.inference import generation
-from titanlite.inference.evaluation import evaluate
+from titanlite.evaluation import generation
+from titanlite.evaluation.scoring import evaluate
+from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.models import Block
 from titanlite.trainer import Trainer
 
@@ -52,17 +52,23 @@ def trained(config):
 
 def train(folder, *flags):
     """A checkpoint whose weights have moved far from their start, so that a misplaced one shows."""
-    with trained(tiny("--checkpoint.enable --optimizer.lr 0.03 --job.dump_folder", folder, *flags)) as trainer:
+    with trained(
+        tiny("--checkpoint.enable --optimizer.lr 0.03 --job.dump_folder", folder, *flags)
+    ) as trainer:
         return trainer
 
 
 def rows(tokens, count=BATCH):
-    return torch.from_numpy(np.load(tokens).astype(np.int64)).unfold(0, SEQ_LEN + 1, SEQ_LEN)[:count]
+    return torch.from_numpy(np.load(tokens).astype(np.int64)).unfold(0, SEQ_LEN + 1, SEQ_LEN)[
+        :count
+    ]
 
 
 @torch.no_grad()
 def logits(trainer, ids):
-    return trainer.engine.parts[0](ids, torch.arange(ids.shape[1]).expand_as(ids)).unflatten(0, ids.shape)
+    return trainer.engine.parts[0](ids, torch.arange(ids.shape[1]).expand_as(ids)).unflatten(
+        0, ids.shape
+    )
 
 
 def in_layouts(source, tokens, folder, layouts):
@@ -71,7 +77,9 @@ def in_layouts(source, tokens, folder, layouts):
     for index, flags in enumerate(layouts):
         generation.KEPT_PARAMETERS = 10**9 * (index % 2)
         run = folder / str(index)
-        config = warm(source, flags, "--checkpoint.enable --checkpoint.last_save_in_hf --optimizer.lr 0")
+        config = warm(
+            source, flags, "--checkpoint.enable --checkpoint.last_save_in_hf --optimizer.lr 0"
+        )
         config = config.replace({"training.dataset": str(tokens), "job.dump_folder": str(run)})
         with trained(config) as trainer:
             texts = generation.sample_texts(trainer.engine, trainer.corpus.tokenizer, "def", 3)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from titanlite.checkpoint.huggingface_tokenizer import write_tokenizer
 from titanlite.cli import main
 from titanlite.data import load_tokenizer
+from titanlite.huggingface.tokenizer_files import write_tokenizer
 
 transformers.logging.disable_progress_bar()
 
@@ -32,9 +32,19 @@ def save_reference(folder, kind, dtype=torch.float32, tokenizer=True, **saving):
     """Every weight is random, norms and biases too, and large enough for attention to matter."""
     model_type, settings = KINDS[kind]
     common = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 320}
-    common |= {"num_attention_heads": 8, "num_key_value_heads": 4, "bos_token_id": None, "eos_token_id": 256}
-    config = transformers.AutoConfig.for_model(model_type, **common | json.loads(json.dumps(settings)))
-    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    common |= {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "bos_token_id": None,
+        "eos_token_id": 256,
+    }
+    config = transformers.AutoConfig.for_model(
+        model_type, **common | json.loads(json.dumps(settings))
+    )
+    model, generator = (
+        transformers.AutoModelForCausalLM.from_config(config),
+        torch.Generator().manual_seed(0),
+    )
     for name, each in model.named_parameters():
         each.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
     model.to(dtype).save_pretrained(folder, **saving)

@@ -7,11 +7,19 @@ import torch
 import torch.nn.functional as F
 from harness import metrics, token_file
 from hf_jobs import SEQ_LEN, logits, rows, source_text, train
-from hf_models import KINDS, command, edit_json, reference_loss, reference_text, refused, save_reference
+from hf_models import (
+    KINDS,
+    command,
+    edit_json,
+    reference_loss,
+    reference_text,
+    refused,
+    save_reference,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from titanlite.config.schema import Model
-from titanlite.inference import generation
+from titanlite.evaluation import generation
 from titanlite.models import Block
 
 OWN = "--model.block hf_jobs:ShiftBlock --model.converters hf_jobs:scale_embedding"
@@ -30,7 +38,12 @@ def greedy(capsys, model, prompt="def main", count=30, flags=()):
 
 def score(capsys, *argv):
     printed = command(capsys, "evaluate", *argv)
-    return [float(each) for each in re.fullmatch(r"loss: (\S+)  perplexity: (\S+)  tokens: (\d+)\n", printed).groups()]
+    return [
+        float(each)
+        for each in re.fullmatch(
+            r"loss: (\S+)  perplexity: (\S+)  tokens: (\d+)\n", printed
+        ).groups()
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -61,35 +74,57 @@ def test_a_checkpoint_continues_as_its_export_does(tmp_path, text, capsys):
         400,
     )
     flags = "--model.vocab_size 400 --model.document_masking --checkpoint.last_save_in_hf --training.steps 20"
-    train(tmp_path, flags, "--optimizer.lr 0.01 --training.dataset", text, "--model.tokenizer_path", vocabulary)
+    train(
+        tmp_path,
+        flags,
+        "--optimizer.lr 0.01 --training.dataset",
+        text,
+        "--model.tokenizer_path",
+        vocabulary,
+    )
     vocabulary.unlink()  # the checkpoint has its own copy
     expected = reference_text(out := tmp_path / "checkpoint/hf-20", "the parser", 30)
-    assert greedy(capsys, tmp_path, "the parser") == greedy(capsys, out, "the parser") == expected != "the parser"
+    assert (
+        greedy(capsys, tmp_path, "the parser")
+        == greedy(capsys, out, "the parser")
+        == expected
+        != "the parser"
+    )
 
 
 def test_the_cache_feeds_each_token_once(tmp_path, capsys, monkeypatch):
     save_reference(tmp_path, "llama2")
     seen, forward = [], Block.forward
-    monkeypatch.setattr(Block, "forward", lambda self, x, context: (seen.append(len(x)), forward(self, x, context))[1])
+    monkeypatch.setattr(
+        Block,
+        "forward",
+        lambda self, x, context: (seen.append(len(x)), forward(self, x, context))[1],
+    )
     greedy(capsys, tmp_path, "12345", 3)
     assert seen == [5] * 4 + [1] * 8
 
 
 def test_a_users_own_layers_are_sampled_and_scored(tmp_path, text, capsys):
-    flags = (
-        "--training.steps 30 --optimizer.lr 0.01 --validation.enable --validation.fraction 0.05 --validation.freq 30"
-    )
+    flags = "--training.steps 30 --optimizer.lr 0.01 --validation.enable --validation.fraction 0.05 --validation.freq 30"
     trainer, ids = train(tmp_path, OWN, flags, "--training.dataset", text), list(b"the arg")
     for _ in range(20):
         ids.append(logits(trainer, torch.tensor([ids]))[0, -1].argmax().item())
     assert greedy(capsys, tmp_path, "the arg", 20, OWN.split()) == bytes(ids).decode()
-    assert score(capsys, tmp_path, *OWN.split())[0] == pytest.approx(metrics(tmp_path, "val_loss")[30], abs=1e-5)
+    assert score(capsys, tmp_path, *OWN.split())[0] == pytest.approx(
+        metrics(tmp_path, "val_loss")[30], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("key", OWN.split()[::2])
 def test_no_command_imports_what_only_a_checkpoint_names(tmp_path, capsys, monkeypatch, key):
     flags = dict(zip(OWN.split()[::2], OWN.split()[1::2], strict=True))
-    train(tmp_path, key, flags[key], "--training.steps 1 --training.dataset", tokens := token_file(tmp_path))
+    train(
+        tmp_path,
+        key,
+        flags[key],
+        "--training.steps 1 --training.dataset",
+        tokens := token_file(tmp_path),
+    )
     monkeypatch.delattr("pkgutil.resolve_name")
     warm = "--checkpoint.initial_load_path", tmp_path, "--training.dataset", tokens
     for argv in (
@@ -115,7 +150,9 @@ def test_verify_and_tokenize_take_the_model_of_a_warm_start(tmp_path, text, caps
     flags = "--model.vocab_size 400 --model.qk_norm --training.steps 1 --training.dataset"
     shape = train(tmp_path, flags, text, "--model.tokenizer_path", vocabulary).engine.shape
     warm, verified = ("--checkpoint.initial_load_path", tmp_path), []
-    monkeypatch.setattr("titanlite.verify.report.verify", lambda small, ranks: verified.append(small) or True)
+    monkeypatch.setattr(
+        "titanlite.verify.report.verify", lambda small, ranks: verified.append(small) or True
+    )
     assert f"{shape.parameters:,} parameters" in command(capsys, "verify", "--world-size", 2, *warm)
     assert verified[0].model.qk_norm
     table = functools.partial(command, capsys, "tokenize", "--training.dataset", text)
@@ -123,21 +160,36 @@ def test_verify_and_tokenize_take_the_model_of_a_warm_start(tmp_path, text, caps
 
 
 def test_sampling_follows_the_tempered_distribution():
-    odds, generator = torch.tensor([1.0, 2.0, 3.0]).log().expand(20_000, -1), torch.Generator().manual_seed(0)
-    for temperature, weights in ((1, [1, 2, 3]), (0.5, [1, 4, 9]), (1e-300, [0, 0, 1]), (0, [0, 0, 1])):
+    odds, generator = (
+        torch.tensor([1.0, 2.0, 3.0]).log().expand(20_000, -1),
+        torch.Generator().manual_seed(0),
+    )
+    for temperature, weights in (
+        (1, [1, 2, 3]),
+        (0.5, [1, 4, 9]),
+        (1e-300, [0, 0, 1]),
+        (0, [0, 0, 1]),
+    ):
         shares = generation.choose(odds, temperature, generator).bincount() / 20_000
-        assert shares.tolist() == pytest.approx([each / sum(weights) for each in weights], abs=0.015)
+        assert shares.tolist() == pytest.approx(
+            [each / sum(weights) for each in weights], abs=0.015
+        )
 
 
 def test_each_row_ends_at_its_own_stop():
     script = iter(torch.tensor([[1, 2], [9, 3], [4, 9], [5, 5]]))
     ids = torch.full((2, 1), 9)  # a stop id in the prompt does not count
-    assert generation.sample(lambda *_: None, lambda *_: next(script), Model(), ids, 10, [9]) == [[1], [2, 3]]
+    assert generation.sample(lambda *_: None, lambda *_: next(script), Model(), ids, 10, [9]) == [
+        [1],
+        [2, 3],
+    ]
 
 
 def test_seeds_empty_prompts_and_bad_options(tmp_path, capsys):
     save_reference(tmp_path, "llama2")
-    first, again, other = (command(capsys, "generate", tmp_path, "--max-new-tokens", 9, "--seed", n) for n in (1, 1, 2))
+    first, again, other = (
+        command(capsys, "generate", tmp_path, "--max-new-tokens", 9, "--seed", n) for n in (1, 1, 2)
+    )
     assert first == again != other
     assert greedy(capsys, tmp_path, "東京", 0) == "東京"
     for flag, value in (
@@ -151,20 +203,41 @@ def test_seeds_empty_prompts_and_bad_options(tmp_path, capsys):
     assert "does not exist" in refused(capsys, "generate", tmp_path / "absent")
 
 
-def test_samples_reach_the_console_and_tensorboard_and_leave_training_as_it_was(tmp_path, text, log):
-    flags = ("--training.dataset", text, "--validation.enable --validation.fraction 0.01 --validation.freq 2")
+def test_samples_reach_the_console_and_tensorboard_and_leave_training_as_it_was(
+    tmp_path, text, log
+):
+    flags = (
+        "--training.dataset",
+        text,
+        "--validation.enable --validation.fraction 0.01 --validation.freq 2",
+    )
     train(tmp_path / "plain", *flags)
-    train(tmp_path, *flags, "--validation.generate_samples 2 --validation.prompt class --metrics.enable_tensorboard")
+    train(
+        tmp_path,
+        *flags,
+        "--validation.generate_samples 2 --validation.prompt class --metrics.enable_tensorboard",
+    )
     assert metrics(tmp_path) == metrics(tmp_path / "plain")
     assert len(re.findall(r"Sample [12]: .class", log.text)) == 4
-    events = EventAccumulator(str(next((tmp_path / "tb").iterdir()))).Reload().Tensors("samples/2/text_summary")
-    assert [each.step for each in events] == [2, 4] and b"class" in events[0].tensor_proto.string_val[0]
+    events = (
+        EventAccumulator(str(next((tmp_path / "tb").iterdir())))
+        .Reload()
+        .Tensors("samples/2/text_summary")
+    )
+    assert [each.step for each in events] == [2, 4] and b"class" in events[
+        0
+    ].tensor_proto.string_val[0]
 
 
 def test_evaluate_gives_transformers_loss(tmp_path, capsys):
-    model, tokens = save_reference(tmp_path, "qwen2", tokenizer=False), token_file(tmp_path, count=11 * SEQ_LEN + 1)
+    model, tokens = (
+        save_reference(tmp_path, "qwen2", tokenizer=False),
+        token_file(tmp_path, count=11 * SEQ_LEN + 1),
+    )
     expected = reference_loss(model, rows(tokens, 11))
-    result = score(capsys, tmp_path, "--validation.dataset", tokens, "--validation.seq_len", SEQ_LEN)
+    result = score(
+        capsys, tmp_path, "--validation.dataset", tokens, "--validation.seq_len", SEQ_LEN
+    )
     assert result == pytest.approx([expected, math.exp(expected), 11 * SEQ_LEN], rel=1e-5)
     assert "has no tokenizer" in refused(capsys, "evaluate", tmp_path)
     assert "The model comes first" in refused(capsys, "evaluate", "--validation.enable", tmp_path)
@@ -174,7 +247,10 @@ def test_evaluate_scores_a_checkpoint_as_its_run_did_unless_told_otherwise(tmp_p
     flags = "--validation.enable --validation.fraction 0.1 --validation.steps 2 --training.global_batch_size 6"
     trainer = train(tmp_path, flags, "--training.dataset", text)
     loss, _, count = score(capsys, tmp_path)
-    assert (loss, count) == (pytest.approx(metrics(tmp_path, "val_loss")[4], abs=1e-5), 2 * 6 * SEQ_LEN)
+    assert (loss, count) == (
+        pytest.approx(metrics(tmp_path, "val_loss")[4], abs=1e-5),
+        2 * 6 * SEQ_LEN,
+    )
     (other := tmp_path / "other.txt").write_text("Twenty-one characters")
     ids = torch.tensor([[*other.read_bytes(), 256]])
     expected = F.cross_entropy(logits(trainer, ids[:, :-1])[0], ids[0, 1:]).item()

@@ -5,13 +5,21 @@ import pytest
 import torch
 from harness import metrics, token_file
 from hf_jobs import SEQ_LEN, in_layouts, rows, source_text, train, trained, warm
-from hf_models import KINDS, command, edit_json, load_reference, reference_loss, reference_text, save_reference
+from hf_models import (
+    KINDS,
+    command,
+    edit_json,
+    load_reference,
+    reference_loss,
+    reference_text,
+    save_reference,
+)
 from safetensors.torch import load_file, save_file
 
-from titanlite.checkpoint.pretrained import adopt, open_pretrained
 from titanlite.config import model_shape
 from titanlite.data import hub, load_tokenizer
 from titanlite.errors import ConfigError
+from titanlite.huggingface.pretrained import adopt, open_pretrained
 from titanlite.parallel.spawn import run_ranks
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -36,16 +44,28 @@ def first_loss(source, tokens, *flags):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_first_loss_is_transformers(tmp_path, kind):
-    stored = {"qwen2": {"dtype": torch.bfloat16}, "llama2": {"max_shard_size": "50KB"}}.get(kind, {})
-    model, tokens = save_reference(tmp_path / "model", kind, tokenizer=False, **stored), token_file(tmp_path)
-    assert first_loss(tmp_path / "model", tokens) == pytest.approx(reference_loss(model, rows(tokens)), abs=1e-5)
+    stored = {"qwen2": {"dtype": torch.bfloat16}, "llama2": {"max_shard_size": "50KB"}}.get(
+        kind, {}
+    )
+    model, tokens = (
+        save_reference(tmp_path / "model", kind, tokenizer=False, **stored),
+        token_file(tmp_path),
+    )
+    assert first_loss(tmp_path / "model", tokens) == pytest.approx(
+        reference_loss(model, rows(tokens)), abs=1e-5
+    )
 
 
 def test_transformers_4s_rope_keys_and_a_bom(folder):
     table = json.loads((folder / "config.json").read_text())
     shape, rope = open_pretrained(folder).shape, table.pop("rope_parameters")
-    table |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
-    (folder / "config.json").write_text(json.dumps(table, indent=1), encoding="utf-8-sig", newline="\r\n")
+    table |= {
+        "rope_theta": rope.pop("rope_theta"),
+        "rope_scaling": {"type": rope.pop("rope_type"), **rope},
+    }
+    (folder / "config.json").write_text(
+        json.dumps(table, indent=1), encoding="utf-8-sig", newline="\r\n"
+    )
     assert open_pretrained(folder).shape == shape
     assert (shape.rope_theta, shape.rope_scaling_factor, shape.rope_original_length) == (5e4, 4, 24)
 
@@ -58,7 +78,11 @@ def test_untying_starts_the_head_from_the_embedding(tmp_path, log):
 
 
 def test_rope_may_be_changed(folder, tmp_path):
-    loss = first_loss(folder, tokens := token_file(tmp_path), "--model.rope_theta 100 --model.rope_scaling_factor 1")
+    loss = first_loss(
+        folder,
+        tokens := token_file(tmp_path),
+        "--model.rope_theta 100 --model.rope_scaling_factor 1",
+    )
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 100.0})
     assert loss == pytest.approx(reference_loss(load_reference(folder), rows(tokens)), abs=1e-5)
 
@@ -108,13 +132,30 @@ def _edit_weights(change):
             _edit_weights(lambda w: w.pop("model.layers.1.self_attn.k_proj.weight")),
             "no model.layers.1.self_attn.k_proj",
         ),
-        (_edit_weights(lambda w: w.update({"model.layers.0.self_attn.o_proj.bias": torch.ones(64)})), "o_proj.bias"),
-        (_edit_weights(lambda w: w.update({"model.norm.weight": torch.ones(64).char()})), "torch.int8"),
+        (
+            _edit_weights(
+                lambda w: w.update({"model.layers.0.self_attn.o_proj.bias": torch.ones(64)})
+            ),
+            "o_proj.bias",
+        ),
+        (
+            _edit_weights(lambda w: w.update({"model.norm.weight": torch.ones(64).char()})),
+            "torch.int8",
+        ),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "model.layers.3."),
         (lambda f: edit_json(f / "config.json", tie_word_embeddings=True), "lm_head.weight"),
-        (lambda f: edit_json(f / "config.json", intermediate_size=64), r"\[96, 64\], and config.json calls"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "saved as safetensors"),
-        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "safetensors cannot be read"),
+        (
+            lambda f: edit_json(f / "config.json", intermediate_size=64),
+            r"\[96, 64\], and config.json calls",
+        ),
+        (
+            lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
+            "saved as safetensors",
+        ),
+        (
+            lambda f: (f / "model.safetensors").write_text("version https://git-lfs"),
+            "safetensors cannot be read",
+        ),
         (lambda f: (f / "config.json").write_text("{"), "config.json cannot be read as JSON"),
         (lambda f: (f / "config.json").unlink(), "has no config.json and no checkpoint"),
         (shutil.rmtree, "does not exist"),
@@ -128,9 +169,14 @@ def test_files_that_do_not_make_the_model(folder, tmp_path, damage, expected):
 
 def test_harmless_extra_tensors(tmp_path):
     model, tokens = save_reference(tmp_path / "model", "qwen2"), token_file(tmp_path)
-    extras = {"lm_head.weight": model.lm_head.weight, "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    extras = {
+        "lm_head.weight": model.lm_head.weight,
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4),
+    }
     _edit_weights(lambda weights: weights.update(extras))(tmp_path / "model")
-    assert first_loss(tmp_path / "model", tokens) == pytest.approx(reference_loss(model, rows(tokens)), abs=1e-5)
+    assert first_loss(tmp_path / "model", tokens) == pytest.approx(
+        reference_loss(model, rows(tokens)), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,18 +201,34 @@ def test_an_adopted_config_can_be_used_again(original):
 
 
 def test_a_flavor_that_matches_is_accepted_and_no_weight_is_read(tmp_path):
-    settings = {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+    settings = {
+        "model_type": "qwen3",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+    }
     settings |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     for flags in ("", "--model.name qwen3 --model.flavor 8b"):
-        config, shape = adopt(warm(tmp_path, flags, "--training.dataset a.npy"), open_pretrained(tmp_path))
-        assert (config.model.name, config.model.flavor, shape.parameters) == ("qwen3", "8B", 8_190_735_360)
+        config, shape = adopt(
+            warm(tmp_path, flags, "--training.dataset a.npy"), open_pretrained(tmp_path)
+        )
+        assert (config.model.name, config.model.flavor, shape.parameters) == (
+            "qwen3",
+            "8B",
+            8_190_735_360,
+        )
 
 
 def test_the_tokenizer_must_be_the_models(folder, tmp_path):
-    assert adopt(warm(folder, "--model.tokenizer_path bytes"), open_pretrained(folder))  # equal ids, in another form
+    assert adopt(
+        warm(folder, "--model.tokenizer_path bytes"), open_pretrained(folder)
+    )  # equal ids, in another form
     table = json.loads((folder / "tokenizer.json").read_text())
-    edit_json(folder / "tokenizer.json", model=table["model"] | {"vocab": table["model"]["vocab"] | {"e": 0, "Ā": 101}})
+    edit_json(
+        folder / "tokenizer.json",
+        model=table["model"] | {"vocab": table["model"]["vocab"] | {"e": 0, "Ā": 101}},
+    )
     with pytest.raises(ConfigError, match="gives other ids"):
         adopt(warm(folder, "--model.tokenizer_path bytes"), open_pretrained(folder))
     (folder / "tokenizer.json").unlink()
@@ -188,12 +250,16 @@ def test_a_hub_ids_weights_are_fetched_only_when_loaded(original, tmp_path, monk
 
     monkeypatch.setattr(hub, "model_files", model_files)
     model = open_pretrained("someone/tiny")
-    assert (model.shape.dim, model.tokenizer_path) == (64, "someone/tiny") and not list(tmp_path.glob("*.safetensors"))
+    assert (model.shape.dim, model.tokenizer_path) == (64, "someone/tiny") and not list(
+        tmp_path.glob("*.safetensors")
+    )
     model.load_weights({"norm.weight": (norm := torch.empty(64))})
     assert torch.equal(norm, load_file(original / "model.safetensors")["model.norm.weight"])
 
 
-TP, CP, PP = (f"--parallelism.{each}_parallel_degree 2 " for each in ("tensor", "context", "pipeline"))
+TP, CP, PP = (
+    f"--parallelism.{each}_parallel_degree 2 " for each in ("tensor", "context", "pipeline")
+)
 FLOAT8 = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp "
 
 
@@ -202,9 +268,13 @@ FLOAT8 = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precom
     [
         ("llama3", [TP + FLOAT8, PP + CP]),
         pytest.param(
-            "qwen2", ["", TP, CP + TP, "--parallelism.data_parallel_replicate_degree 2"], marks=pytest.mark.slow
+            "qwen2",
+            ["", TP, CP + TP, "--parallelism.data_parallel_replicate_degree 2"],
+            marks=pytest.mark.slow,
         ),
-        pytest.param("qwen3", [TP, TP + "--training.enable_cpu_offload", FLOAT8], marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3", [TP, TP + "--training.enable_cpu_offload", FLOAT8], marks=pytest.mark.slow
+        ),
         pytest.param(
             "llama2",
             [
@@ -217,7 +287,10 @@ FLOAT8 = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precom
     ],
 )
 def test_load_sample_evaluate_and_export_in_any_layout(tmp_path, kind, layouts):
-    model, tokens = save_reference(source := tmp_path / "model", kind), token_file(tmp_path, count=5 * SEQ_LEN + 1)
+    model, tokens = (
+        save_reference(source := tmp_path / "model", kind),
+        token_file(tmp_path, count=5 * SEQ_LEN + 1),
+    )
     [(_, texts, _)] = run_ranks(1, in_layouts, source, tokens, tmp_path / "alone", [""])[0]
     assert len(set(texts)) == 3 and all(each.startswith("def") for each in texts)
     ranks = run_ranks(4, in_layouts, source, tokens, tmp_path, layouts)
@@ -225,7 +298,10 @@ def test_load_sample_evaluate_and_export_in_any_layout(tmp_path, kind, layouts):
         loss, _, (score, count) = ranks[0][index]
         tolerance = 0.05 if "float8" in flags else 1e-5
         assert loss == pytest.approx(reference_loss(model, rows(tokens)), abs=tolerance), flags
-        assert (score, count) == (pytest.approx(reference_loss(model, rows(tokens, 5)), abs=tolerance), 5 * SEQ_LEN)
+        assert (score, count) == (
+            pytest.approx(reference_loss(model, rows(tokens, 5)), abs=tolerance),
+            5 * SEQ_LEN,
+        )
         assert [each[index][1] for each in ranks] == [texts] * 4, flags
         exported = load_reference(tmp_path / str(index) / "checkpoint/hf-1")
         assert torch.equal(exported(rows(tokens)).logits, model(rows(tokens)).logits), flags
@@ -236,7 +312,9 @@ def test_a_real_model_from_the_hub(tmp_path, capsys):
     model, tokenizer = load_reference(SMOL), load_tokenizer(SMOL)
     (text := tmp_path / "text.txt").write_text(source_text()[:3000])
     ids = torch.tensor(tokenizer.encode(text.read_text())).unfold(0, SEQ_LEN + 1, SEQ_LEN)[:4]
-    loss = first_loss(SMOL, text, "--checkpoint.enable --checkpoint.last_save_in_hf --optimizer.lr 0")
+    loss = first_loss(
+        SMOL, text, "--checkpoint.enable --checkpoint.last_save_in_hf --optimizer.lr 0"
+    )
     assert loss == pytest.approx(reference_loss(model, ids), abs=1e-4)
     expected = reference_text(SMOL, "The capital of France", 24)
     for source in (SMOL, tmp_path / "run"):

@@ -25,11 +25,14 @@ def test_an_unknown_device_has_no_mfu():
     assert find_device("NVIDIA A10G") is None and reporter.throughput(1, 1, None)["mfu"] is None
 
 
-def test_tokens_per_second_are_per_device_with_accumulation_and_without_pauses(tmp_path, monkeypatch, log):
+def test_tokens_per_second_are_per_device_with_accumulation_and_without_pauses(
+    tmp_path, monkeypatch, log
+):
     now = [100.0]
     monkeypatch.setattr(reporter.time, "perf_counter", lambda: now[0])
     config = tiny(
-        "--training.global_batch_size 16 --training.steps 10 --metrics.peak_tflops 1e-3 --job.dump_folder", tmp_path
+        "--training.global_batch_size 16 --training.steps 10 --metrics.peak_tflops 1e-3 --job.dump_folder",
+        tmp_path,
     )
     shape = model_shape(config.model)
     world = World(resolve_layout(config, shape, 2), torch.device("cpu"), meshed=False)
@@ -42,9 +45,7 @@ def test_tokens_per_second_are_per_device_with_accumulation_and_without_pauses(t
     subject.close()
     assert metrics(tmp_path, "tps") == {4: 4 * 16 * 32 / 2 / 2}  # in 2 seconds, on 2 devices
     assert metrics(tmp_path, "mfu")[4] == pytest.approx(100 * 512 * shape.flops_per_token(32) / 1e9)
-    line = (
-        r"step:  4  loss:  1\.5000  grad_norm:  2\.5000  memory: +[\d.]+GiB\([\d.]+%\)  tps: 512  tflops: 0\.00  mfu: "
-    )
+    line = r"step:  4  loss:  1\.5000  grad_norm:  2\.5000  memory: +[\d.]+GiB\([\d.]+%\)  tps: 512  tflops: 0\.00  mfu: "
     assert re.search(line + r"[\d.]+%  \[40%, 0:00:03 left\]", log.text)
 
 
@@ -56,24 +57,42 @@ def test_what_a_run_writes(tmp_path):
     )
     train(tiny(flags, tmp_path))
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
-    assert list(first) == ["step", "loss", "grad_norm", "lr", "tokens_seen", "tps", "tflops", "mfu", "memory_gib"]
+    assert list(first) == [
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "tokens_seen",
+        "tps",
+        "tflops",
+        "mfu",
+        "memory_gib",
+    ]
     assert metrics(tmp_path, "tokens_seen") == {1: 64, 3: 192, 6: 384, 7: 448}
     assert metrics(tmp_path, "lr") == pytest.approx({1: 0.005, 3: 0.01, 6: 0.004, 7: 0.002})
     assert list(metrics(tmp_path, "val_loss")) == [4, 7]
     events = EventAccumulator(str(next((tmp_path / "tb").iterdir()))).Reload()
-    assert {each.step: each.value for each in events.Scalars("loss_metrics/global_avg_loss")} == pytest.approx(
-        metrics(tmp_path)
+    assert {
+        each.step: each.value for each in events.Scalars("loss_metrics/global_avg_loss")
+    } == pytest.approx(metrics(tmp_path))
+    assert {"throughput(tps)", "memory/max_reserved(GiB)", "validation_metrics/loss"} < set(
+        events.Tags()["scalars"]
     )
-    assert {"throughput(tps)", "memory/max_reserved(GiB)", "validation_metrics/loss"} < set(events.Tags()["scalars"])
-    assert [each.step for each in events.Scalars("float8_error/layers.0.attention.qkv.input")] == [5]
+    assert [each.step for each in events.Scalars("float8_error/layers.0.attention.qkv.input")] == [
+        5
+    ]
     (trace,) = tmp_path.glob("profile_traces/*/*")
     assert trace.parent.name == "iteration_4" and "aten::_scaled_mm" in trace.read_text()
 
 
 def test_the_rate_that_is_logged_is_the_one_applied(tmp_path):
-    trainer = Trainer(tiny("--optimizer.lr 0.01 --optimizer.weight_decay 0 --job.dump_folder", tmp_path))
+    trainer = Trainer(
+        tiny("--optimizer.lr 0.01 --optimizer.weight_decay 0 --job.dump_folder", tmp_path)
+    )
     before = trainer.engine.weights()["norm.weight"].clone()
     trainer.train_step()
     trainer.close()
     # AdamW's first update has the size of the rate: half the peak, in the first of two warm-up steps.
-    assert (trainer.engine.weights()["norm.weight"] - before).abs().max().item() == pytest.approx(0.005, rel=1e-3)
+    assert (trainer.engine.weights()["norm.weight"] - before).abs().max().item() == pytest.approx(
+        0.005, rel=1e-3
+    )

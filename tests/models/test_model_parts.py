@@ -43,7 +43,9 @@ def preset(name, flavor):
     return model_shape(load_config(["--model.name", name, "--model.flavor", flavor]).model)
 
 
-@pytest.mark.parametrize(("name", "flavor"), [(n, f) for n in PRESETS for f in PRESETS[n] if f != "debugmodel"])
+@pytest.mark.parametrize(
+    ("name", "flavor"), [(n, f) for n in PRESETS for f in PRESETS[n] if f != "debugmodel"]
+)
 def test_presets_have_the_published_size(name, flavor):
     shape = preset(name, flavor)
     with torch.device("meta"):
@@ -59,14 +61,20 @@ def test_a_reshaped_model_does_not_go_by_its_flavor():
 def test_flops_per_token():
     assert preset("llama3", "8B").flops_per_token(8192) == 57_914_449_920
     # Tied, so the one table counts as the head; and its heads are wider than dim / n_heads.
-    assert preset("qwen3", "0.6B").flops_per_token(4096) == 6 * 596_049_920 + 12 * 28 * 16 * 128 * 4096
+    assert (
+        preset("qwen3", "0.6B").flops_per_token(4096) == 6 * 596_049_920 + 12 * 28 * 16 * 128 * 4096
+    )
 
 
 @pytest.mark.parametrize("limit", [1, 16, 48, 1000])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_chunked_loss_equals_cross_entropy(limit, dtype, tolerance):
     torch.manual_seed(limit)
-    head, hidden, labels = Head(24, 50), torch.randn(70, 24).to(dtype).requires_grad_(), torch.randint(50, (70,))
+    head, hidden, labels = (
+        Head(24, 50),
+        torch.randn(70, 24).to(dtype).requires_grad_(),
+        torch.randint(50, (70,)),
+    )
     labels[:20], head.chunk_tokens = IGNORE, limit
     torch.nn.init.normal_(head.weight, std=0.2)
     expected = torch.nn.functional.cross_entropy(
@@ -74,7 +82,9 @@ def test_chunked_loss_equals_cross_entropy(limit, dtype, tolerance):
     )
     loss = head(hidden, labels)
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
-    found, wanted = (torch.autograd.grad(each * 0.5, [hidden, head.weight]) for each in (loss, expected))
+    found, wanted = (
+        torch.autograd.grad(each * 0.5, [hidden, head.weight]) for each in (loss, expected)
+    )
     for ours, theirs in zip(found, wanted, strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
@@ -96,7 +106,9 @@ def test_the_full_logits_never_exist():
 
 
 def test_chunks_are_even_and_fit_float8():
-    assert [chunk_size(*each) for each in [(8192, 2048), (2064, 2048), (10, 256), (4112, 2048)]] == [
+    assert [
+        chunk_size(*each) for each in [(8192, 2048), (2064, 2048), (10, 256), (4112, 2048)]
+    ] == [
         2048,
         1040,
         10,
@@ -107,24 +119,40 @@ def test_chunks_are_even_and_fit_float8():
 def test_initial_weights():
     shape, size = preset("llama3", "8B"), torch.Size([512, 512])
     weight = initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU)
-    assert weight.std().item() == pytest.approx(0.02 * 0.9866, rel=0.01)  # a normal cut at three deviations
+    assert weight.std().item() == pytest.approx(
+        0.02 * 0.9866, rel=0.01
+    )  # a normal cut at three deviations
     assert 0.059 < weight.abs().max() <= 0.0600001
     residual = initial_value("layers.0.feed_forward.down.weight", size, shape, 0, CPU)
     assert residual.std().item() == pytest.approx(weight.std().item() / math.sqrt(64), rel=0.01)
     assert torch.equal(weight, initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU))
-    assert not torch.equal(weight, initial_value("layers.1.attention.qkv.weight", size, shape, 0, CPU))
-    assert not torch.equal(weight, initial_value("layers.0.attention.qkv.weight", size, shape, 1, CPU))
+    assert not torch.equal(
+        weight, initial_value("layers.1.attention.qkv.weight", size, shape, 0, CPU)
+    )
+    assert not torch.equal(
+        weight, initial_value("layers.0.attention.qkv.weight", size, shape, 1, CPU)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_block_sparse_mask_attends_as_the_dense_one(monkeypatch):
     """A CPU has flex attention's forward only."""
     monkeypatch.setattr(attention, "_compiled_block_mask", lambda: create_block_mask)
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ([200, 1, 183], [384])])
-    shape, (q, k, v) = model_shape(tiny().model), (torch.randn(2, heads, 384, 16) for heads in (4, 2, 2))
+    positions = torch.stack(
+        [torch.cat([torch.arange(n) for n in row]) for row in ([200, 1, 183], [384])]
+    )
+    shape, (q, k, v) = (
+        model_shape(tiny().model),
+        (torch.randn(2, heads, 384, 16) for heads in (4, 2, 2)),
+    )
     dense, sparse = (attention.document_mask(positions, sparse=each) for each in (False, True))
-    assert sparse.to_dense()[:, 0].tolist() == [[[1, 0, 0], [1, 1, 0], [0, 1, 1]], [[1, 0, 0], [1, 1, 0], [1, 1, 1]]]
-    outputs = [attention.Context(shape, positions, mask).attend(q, k, v) for mask in (dense, sparse)]
+    assert sparse.to_dense()[:, 0].tolist() == [
+        [[1, 0, 0], [1, 1, 0], [0, 1, 1]],
+        [[1, 0, 0], [1, 1, 0], [1, 1, 1]],
+    ]
+    outputs = [
+        attention.Context(shape, positions, mask).attend(q, k, v) for mask in (dense, sparse)
+    ]
     torch.testing.assert_close(*outputs)
 
 

@@ -40,7 +40,10 @@ def counterparts(theirs, name):
     if name == "head.weight":
         return [theirs.lm_head.weight]
     ours = next((each for each in THEIR_NAMES if each + "." in name), "norm")
-    return [theirs.model.get_parameter(name.replace(ours, each)) for each in THEIR_NAMES.get(ours, ["norm"])]
+    return [
+        theirs.model.get_parameter(name.replace(ours, each))
+        for each in THEIR_NAMES.get(ours, ["norm"])
+    ]
 
 
 def pair(family, **options):
@@ -56,15 +59,23 @@ def pair(family, **options):
     with torch.no_grad():
         for name, weight in ours.named_parameters():
             weight.normal_(std=0.15).add_("norm" in name)
-            for their, piece in zip(counterparts(theirs, name), split(name, weight, shape), strict=True):
+            for their, piece in zip(
+                counterparts(theirs, name), split(name, weight, shape), strict=True
+            ):
                 their.copy_(piece)
-    assert sum(each.numel() for each in ours.parameters()) == theirs.num_parameters() == shape.parameters
+    assert (
+        sum(each.numel() for each in ours.parameters())
+        == theirs.num_parameters()
+        == shape.parameters
+    )
     return ours, theirs
 
 
 def assert_same_gradients(ours, theirs):
     for name, weight in ours.named_parameters():
-        for their, piece in zip(counterparts(theirs, name), split(name, weight.grad, ours.shape), strict=True):
+        for their, piece in zip(
+            counterparts(theirs, name), split(name, weight.grad, ours.shape), strict=True
+        ):
             assert (piece - their.grad).norm() <= 2e-5 * their.grad.norm(), name
 
 
@@ -77,7 +88,9 @@ def test_logits_loss_and_gradients(family):
     positions = torch.arange(40).expand(3, -1)
     logits = theirs(ids).logits.flatten(0, 1)
     torch.testing.assert_close(ours(ids, positions), logits, atol=2e-5, rtol=1e-5)
-    expected = torch.nn.functional.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
+    expected = torch.nn.functional.cross_entropy(
+        logits, labels.flatten(), ignore_index=IGNORE, reduction="sum"
+    )
     loss = ours(ids, positions, labels)
     torch.testing.assert_close(loss, expected)
     (0.3 * loss).backward()
@@ -95,18 +108,29 @@ def test_logits_at_distant_positions(family):
 
 
 def test_document_masking_equals_each_document_alone():
+    from titanlite.data import make_batch
     from titanlite.parallel.layout import resolve_layout
     from titanlite.parallel.runner import Runner
     from titanlite.parallel.world import World
 
     ours, theirs = pair("qwen3", document_masking=True)
     config, end = tiny("--model.name qwen3 --model.document_masking"), 1
-    rows = [[7, 1, 12, 13], [20, 13]]  # the lengths of each row's documents, their last token included
-    documents = [[torch.cat([torch.randint(2, 320, (n - 1,)), torch.tensor([end])]) for n in row] for row in rows]
+    rows = [
+        [7, 1, 12, 13],
+        [20, 13],
+    ]  # the lengths of each row's documents, their last token included
+    documents = [
+        [torch.cat([torch.randint(2, 320, (n - 1,)), torch.tensor([end])]) for n in row]
+        for row in rows
+    ]
     world = World(resolve_layout(config, ours.shape, 1), torch.device("cpu"), meshed=False)
-    loss, tokens = Runner([ours], config, world, end).train(torch.stack(list(map(torch.cat, documents))).numpy())
+    loss, tokens = Runner([ours], config, world, end).train(
+        make_batch(torch.stack(list(map(torch.cat, documents))).numpy(), end)
+    )
     expected = sum(
-        torch.nn.functional.cross_entropy(theirs(each[None, :-1]).logits[0], each[1:], reduction="sum")
+        torch.nn.functional.cross_entropy(
+            theirs(each[None, :-1]).logits[0], each[1:], reduction="sum"
+        )
         for row in documents
         for each in row
         if len(each) > 1

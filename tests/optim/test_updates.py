@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from harness import build, random_rows, step, tiny
+from harness import build, random_batch, random_rows, step, tiny
 
+from titanlite.data import make_batch
 from titanlite.models.fusion import fuse, split
 from titanlite.optim import learning_rate
 from titanlite.optim.muon import orthogonalize
@@ -22,7 +23,9 @@ def reference_gradients(model, rows):
 
 def assert_same_changes(engine, model, start, tolerance):
     for name, expected in model.named_parameters():
-        assert (engine.weights()[name] - expected).norm() <= tolerance * (expected - start[name]).norm(), name
+        assert (engine.weights()[name] - expected).norm() <= tolerance * (
+            expected - start[name]
+        ).norm(), name
 
 
 @pytest.mark.parametrize(
@@ -39,15 +42,18 @@ def test_adamw_with_clipping_and_accumulation(flags, tolerance):
     engine = build(config)
     model, start = copy.deepcopy(engine.parts[0]), copy.deepcopy(engine.weights())
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": d} for n, d in ((2, 0.3), (1, 0))
+        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": d}
+        for n, d in ((2, 0.3), (1, 0))
     ]
     adamw = torch.optim.AdamW(groups, betas=(config.optimizer.beta1, 0.95), eps=1e-4)
     for number, lr in enumerate([1e-3, 3e-3, 2e-3], 1):
         rows = random_rows(engine, number)
         rows[0, 9:] = -1  # microbatches with unequal counts
-        result = engine.optimizer.step(number, lr, engine.runner.train(rows))
+        result = engine.optimizer.step(number, lr, engine.runner.train(make_batch(rows)))
         loss = reference_gradients(model, rows)
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.training.max_norm or float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(
+            model.parameters(), config.training.max_norm or float("inf")
+        )
         for group in adamw.param_groups:
             group["lr"] = lr
         adamw.step()
@@ -57,19 +63,39 @@ def test_adamw_with_clipping_and_accumulation(flags, tolerance):
 
 
 def test_muon_equals_torchs_on_each_logical_matrix():
-    engine = build(tiny("--optimizer.name Muon --training.max_norm 0 --training.local_batch_size 16"))
-    model, start, shape = copy.deepcopy(engine.parts[0]), copy.deepcopy(engine.weights()), engine.shape
-    fused = {name: each for name, each in model.named_parameters() if name.startswith("layers") and each.ndim == 2}
-    logical = {name: [each.clone() for each in split(name, weight.detach(), shape)] for name, weight in fused.items()}
-    muon = torch.optim.Muon([m for each in logical.values() for m in each], lr=1e-3, adjust_lr_fn="match_rms_adamw")
+    engine = build(
+        tiny("--optimizer.name Muon --training.max_norm 0 --training.local_batch_size 16")
+    )
+    model, start, shape = (
+        copy.deepcopy(engine.parts[0]),
+        copy.deepcopy(engine.weights()),
+        engine.shape,
+    )
+    fused = {
+        name: each
+        for name, each in model.named_parameters()
+        if name.startswith("layers") and each.ndim == 2
+    }
+    logical = {
+        name: [each.clone() for each in split(name, weight.detach(), shape)]
+        for name, weight in fused.items()
+    }
+    muon = torch.optim.Muon(
+        [m for each in logical.values() for m in each], lr=1e-3, adjust_lr_fn="match_rms_adamw"
+    )
     rest = [each for name, each in model.named_parameters() if name not in fused]
-    groups = [{"params": [p for p in rest if p.ndim == n], "weight_decay": d} for n, d in ((2, 0.1), (1, 0))]
+    groups = [
+        {"params": [p for p in rest if p.ndim == n], "weight_decay": d}
+        for n, d in ((2, 0.1), (1, 0))
+    ]
     adamw = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
     for number in (1, 2, 3):
         step(engine, number, lr=1e-3)
         reference_gradients(model, random_rows(engine, number))
         for name, weight in fused.items():
-            for matrix, gradient in zip(logical[name], split(name, weight.grad, shape), strict=True):
+            for matrix, gradient in zip(
+                logical[name], split(name, weight.grad, shape), strict=True
+            ):
                 matrix.grad = gradient.clone()
         muon.step()
         adamw.step()
@@ -85,12 +111,14 @@ def test_orthogonalizing_brings_singular_values_near_one(size):
     assert 0.65 < values.min() < values.max() < 1.25
 
 
-@pytest.mark.parametrize("flags", ["", "--optimizer.name Muon", "--optimizer.moment_dtype bfloat16"])
+@pytest.mark.parametrize(
+    "flags", ["", "--optimizer.name Muon", "--optimizer.moment_dtype bfloat16"]
+)
 def test_a_skipped_step_changes_nothing(flags):
     engines = [build(tiny("--training.max_skipped_steps 1", flags)) for _ in range(2)]
     for engine in engines:
         step(engine, 1)
-    share = engines[0].runner.train(random_rows(engines[0]))
+    share = engines[0].runner.train(random_batch(engines[0]))
     engines[0].parts[0].layers["0"].attention.qkv.weight.grad[3, 3] = torch.nan
     engines[0].optimizer.step(2, 1e-2, share)
     for engine in engines:
@@ -108,10 +136,15 @@ def test_a_skipped_step_changes_nothing(flags):
         ("--lr_scheduler.decay_type cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
         ("--lr_scheduler.decay_type sqrt", [0.5, 1, 1, 0.5, 0.292893, 0.133975]),
         ("--lr_scheduler.min_lr_factor 0.2", [0.5, 1, 1, 0.8, 0.6, 0.4]),
-        ("--lr_scheduler.total_steps 4 --lr_scheduler.min_lr_factor 0.2", [0.5, 1, 1, 0.6, 0.2, 0.2]),
+        (
+            "--lr_scheduler.total_steps 4 --lr_scheduler.min_lr_factor 0.2",
+            [0.5, 1, 1, 0.6, 0.2, 0.2],
+        ),
         ("--lr_scheduler.total_steps 12", [0.5, 1, 1, 0.9, 0.8, 0.7]),
     ],
 )
 def test_schedules_worked_out_by_hand(flags, expected):
     config = tiny("--training.steps 6 --optimizer.lr 2 --lr_scheduler.decay_ratio None", flags)
-    assert [learning_rate(config, number) / 2 for number in range(1, 7)] == pytest.approx(expected, abs=1e-6)
+    assert [learning_rate(config, number) / 2 for number in range(1, 7)] == pytest.approx(
+        expected, abs=1e-6
+    )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from flags import case
 from graphs import calls, interpreted
-from harness import build, random_rows, step
+from harness import build, random_batch, step
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -28,32 +28,57 @@ QUICK = {
 SAVED_BYTES = {"op": 2 * 704 + 32, "lean": 2 * 448 + 32, "full": 0}
 RECOMPUTED_MATMULS = {"none": 0, "op": 0, "lean": 1, "full": 3}
 # Tensorwise casts input, weight and gradient once each. Rowwise needs another cast for each direction of scaling.
-BACKWARD_CASTS = {"": [0] * 4, "tensorwise": [12] * 4, "rowwise": [16, 16, 18, 22], "gw_hp": [8, 8, 10, 14]}
+BACKWARD_CASTS = {
+    "": [0] * 4,
+    "tensorwise": [12] * 4,
+    "rowwise": [16, 16, 18, 22],
+    "gw_hp": [8, 8, 10, 14],
+}
 
 
 def saved(forward):
     """What the forward graph makes and keeps for backward. Scales are too small to count."""
-    values = [node.meta["val"] for node in forward.graph.output_node().args[0][1:] if node.op != "placeholder"]
+    values = [
+        node.meta["val"]
+        for node in forward.graph.output_node().args[0][1:]
+        if node.op != "placeholder"
+    ]
     return [each for each in values if each.numel() > 320]
 
 
 @pytest.mark.parametrize(
     ("recipe", "mode"),
-    [pytest.param(r, m, marks=[] if (r, m) in QUICK else pytest.mark.slow) for r in RECIPES for m in MODES],
+    [
+        pytest.param(r, m, marks=[] if (r, m) in QUICK else pytest.mark.slow)
+        for r in RECIPES
+        for m in MODES
+    ],
 )
 def test_one_graph_with_the_least_work(recipe, mode):
     with interpreted() as graphs:
         engine = build(
-            case(f"compile bf16 qwen3 {recipe} {mode}", BLOCKS, "--model.n_layers 3 --training.local_batch_size 3")
+            case(
+                f"compile bf16 qwen3 {recipe} {mode}",
+                BLOCKS,
+                "--model.n_layers 3 --training.local_batch_size 3",
+            )
         )
         step(engine, 1)
         step(engine, 2)
     forward, backward = graphs  # one pair for all blocks and steps; a graph break would have raised
-    assert [len(calls(each, "mm", "addmm", "_scaled_mm")) for each in graphs] == [4, 8 + RECOMPUTED_MATMULS[mode]]
+    assert [len(calls(each, "mm", "addmm", "_scaled_mm")) for each in graphs] == [
+        4,
+        8 + RECOMPUTED_MATMULS[mode],
+    ]
     assert len(calls(forward, "_scaled_mm")) == 4 * bool(recipe)
-    casts = [sum("float8" in str(node.args[1]) for node in calls(each, "convert_element_type")) for each in graphs]
+    casts = [
+        sum("float8" in str(node.args[1]) for node in calls(each, "convert_element_type"))
+        for each in graphs
+    ]
     assert casts == [8 * bool(recipe), BACKWARD_CASTS[recipe][MODES.index(mode)]]
-    assert all(len(each) in (3, 96) for each in saved(forward))  # sequences or tokens: no copy of a weight
+    assert all(
+        len(each) in (3, 96) for each in saved(forward)
+    )  # sequences or tokens: no copy of a weight
     if mode != "none":
         assert sum(each.nbytes for each in saved(forward)) == 96 * SAVED_BYTES[mode]
     if mode != "full":
@@ -62,18 +87,26 @@ def test_one_graph_with_the_least_work(recipe, mode):
 
 def test_every_second_block_makes_two_graphs_and_documents_no_more():
     with interpreted() as graphs:
-        engine = build(case("compile every2 documents", BLOCKS, "--model.n_layers 4 --model.vocab_size 16"))
-        for number in (1, 2, 3):  # one token in 16 ends a document, so their lengths differ every time
+        engine = build(
+            case("compile every2 documents", BLOCKS, "--model.n_layers 4 --model.vocab_size 16")
+        )
+        for number in (
+            1,
+            2,
+            3,
+        ):  # one token in 16 ends a document, so their lengths differ every time
             step(engine, number)
     assert sum(not each.is_backward for each in graphs) == 2
 
 
-@pytest.mark.parametrize(("mode", "matmuls"), [("none", 12), ("op", 12), ("lean", 13), ("full", 15)])
+@pytest.mark.parametrize(
+    ("mode", "matmuls"), [("none", 12), ("op", 12), ("lean", 13), ("full", 15)]
+)
 @pytest.mark.parametrize("recipe", ["", "tensorwise"])
 def test_eager_checkpointing_recomputes_what_it_says(recipe, mode, matmuls):
     engine = build(case(f"{recipe} {mode}"))
     with Operators() as seen:
-        engine.runner.train(random_rows(engine))
+        engine.runner.train(random_batch(engine))
     # The head adds two. Uncompiled, torchao's layer saves its inputs last, so recomputation runs on through `down`.
     assert seen["mm"] + seen["_scaled_mm"] == 2 + 2 * (matmuls + (recipe != "" and mode != "none"))
 
@@ -87,7 +120,9 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(each is not torch.Tensor and each is not torch.nn.Parameter for each in types):
             return NotImplemented  # look below DTensor and float8
-        self.seen[op._opname] += op.namespace != "fsdp"  # its copies are named after the collectives
+        self.seen[op._opname] += (
+            op.namespace != "fsdp"
+        )  # its copies are named after the collectives
         return op(*args, **(kwargs or {}))
 
 
@@ -103,7 +138,7 @@ def test_weights_are_cast_once_per_step_on_request():
     for name in ("tensorwise accumulate", "tensorwise accumulate once"):
         engine = build(case(name))
         with Operators() as seen:
-            engine.runner.train(random_rows(engine))
+            engine.runner.train(random_batch(engine))
         counts.append(seen["max"])
     # 8 layers and 8 microbatches. Each scales its input and gradient twice, and its weight twice or not at all.
     assert counts == [8 * 8 * 6, 8 * 8 * 4 + 8]
@@ -112,7 +147,11 @@ def test_weights_are_cast_once_per_step_on_request():
 def test_memory_does_not_grow_with_steps():
     def live_bytes():
         gc.collect()
-        return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_sparse)
+        return sum(
+            each.nbytes
+            for each in gc.get_objects()
+            if type(each) is torch.Tensor and not each.is_sparse
+        )
 
     engine, sizes = build(case("op tensorwise once accumulate")), []
     for number in range(1, 7):
@@ -130,7 +169,9 @@ def count_collectives(names):
         with Operators() as seen:
             step(engine, 2)
         kinds = ("allgather", "reducescatter", "allreduce", "alltoall")
-        counts[name] = tuple(sum(n for op, n in seen.items() if kind in op.replace("_", "")) for kind in kinds)
+        counts[name] = tuple(
+            sum(n for op, n in seen.items() if kind in op.replace("_", "")) for kind in kinds
+        )
     with interpreted() as graphs:
         step(build(case("compile tensorwise gather8", BLOCKS), 2), 1)
     return counts, [str(each.dtype) for each in saved(graphs[0])]
@@ -160,13 +201,15 @@ def gradient_dtypes_on_the_wire():
     class Reductions(Operators):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "c10d" and "reduce" in op._opname:
-                dtypes.update(each.dtype for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+                dtypes.update(
+                    each.dtype for each in tree_leaves(args) if isinstance(each, torch.Tensor)
+                )
             return super().__torch_dispatch__(op, types, args, kwargs)
 
     for name in ("fsdp bf16", "ddp bf16"):
         engine = build(case(name), 2)
         with Reductions():
-            engine.runner.train(random_rows(engine))
+            engine.runner.train(random_batch(engine))
     return dtypes
 
 

@@ -17,24 +17,78 @@ from titanlite.verify.compare import compare, limits, measure, plain_config
 
 CPU = torch.device("cpu")
 QUICK = {
-    1: ["once accumulate bf16 qwen3", "once accumulate tensorwise head8", "offload", "documents every2"],
+    1: [
+        "once accumulate bf16 qwen3",
+        "once accumulate tensorwise head8",
+        "offload",
+        "documents every2",
+    ],
     2: [
-        *("fsdp", "fsdp qwen3 zero2 op", "fsdp uneven qwen3 muon", "fsdp once accumulate lean", "fsdp bf16"),
-        *("fsdp offload qwen2 muon moments16", "fsdp tensorwise gather8", "fsdp rowwise full", "fsdp tensorwise head8"),
+        *(
+            "fsdp",
+            "fsdp qwen3 zero2 op",
+            "fsdp uneven qwen3 muon",
+            "fsdp once accumulate lean",
+            "fsdp bf16",
+        ),
+        *(
+            "fsdp offload qwen2 muon moments16",
+            "fsdp tensorwise gather8",
+            "fsdp rowwise full",
+            "fsdp tensorwise head8",
+        ),
         *("ddp", "ddp qwen3 accumulate zero2", "ddp offload tensorwise gather8"),
-        *("tp", "tp qwen2 uneven", "tp qwen3 op muon", "tp bf16", "tp offload zero2 qwen3 documents"),
-        *("tp tensorwise gather8 op", "tp tensorwise head8 qwen2", "tp rowwise lean", "tp gw_hp full qwen3"),
+        *(
+            "tp",
+            "tp qwen2 uneven",
+            "tp qwen3 op muon",
+            "tp bf16",
+            "tp offload zero2 qwen3 documents",
+        ),
+        *(
+            "tp tensorwise gather8 op",
+            "tp tensorwise head8 qwen2",
+            "tp rowwise lean",
+            "tp gw_hp full qwen3",
+        ),
         *("tp own op", "pp own", "cp", "cp onekv documents qwen3 op", "cp rowwise"),
-        *("pp", "pp gpipe accumulate documents", "pp interleaved full", "pp zerobubble", "pp zbv muon"),
-        *("pp tensorwise gather8 op", "pp bf16 offload", "pp zerobubble rowwise", "pp zbv tensorwise gather8"),
+        *(
+            "pp",
+            "pp gpipe accumulate documents",
+            "pp interleaved full",
+            "pp zerobubble",
+            "pp zbv muon",
+        ),
+        *(
+            "pp tensorwise gather8 op",
+            "pp bf16 offload",
+            "pp zerobubble rowwise",
+            "pp zbv tensorwise gather8",
+        ),
         *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise full"),
         *("async tensorwise batch1 gather8", "pp compile op"),
     ],
     4: [
-        *("fsdp uneven", "ddp accumulate muon", "ddp tensorwise gather8 once accumulate", "tp4 qwen3"),
-        *("tp uneven qwen3 muon", "tp tensorwise gather8 zero2", "ddp tp qwen2 offload", "tp rowwise op"),
+        *(
+            "fsdp uneven",
+            "ddp accumulate muon",
+            "ddp tensorwise gather8 once accumulate",
+            "tp4 qwen3",
+        ),
+        *(
+            "tp uneven qwen3 muon",
+            "tp tensorwise gather8 zero2",
+            "ddp tp qwen2 offload",
+            "tp rowwise op",
+        ),
         *("cp4 documents", "cp uneven", "cp tp qwen3 documents op"),
-        *("pp accumulate once", "pp tp muon", "pp zerobubble accumulate", "pp zbv ddp", "pp interleaved cp documents"),
+        *(
+            "pp accumulate once",
+            "pp tp muon",
+            "pp zerobubble accumulate",
+            "pp zbv ddp",
+            "pp interleaved cp documents",
+        ),
     ],
 }
 PRODUCT = [
@@ -47,9 +101,19 @@ SLOW = {
     2: [f"{layout} {rest}" for layout in ("fsdp", "tp qwen3") for rest in PRODUCT]
     + [f"async {rest}" for rest in PRODUCT if "compile" in rest],
     4: [f"{layout} {rest}" for layout in ("ddp qwen2", "tp") for rest in PRODUCT]
-    + ["async pp full", "async cp tensorwise op", "pp interleaved tensorwise gather8 compile op", "cp compile op"],
+    + [
+        "async pp full",
+        "async cp tensorwise op",
+        "pp interleaved tensorwise gather8 compile op",
+        "cp compile op",
+    ],
     8: [
-        *("pp tp", "pp tp interleaved tensorwise gather8 op", "pp tp zerobubble muon", "pp tp compile full"),
+        *(
+            "pp tp",
+            "pp tp interleaved tensorwise gather8 op",
+            "pp tp zerobubble muon",
+            "pp tp compile full",
+        ),
         *("ddp tp qwen3", "cp tp documents accumulate", "pp cp tp"),
     ],
 }
@@ -99,6 +163,12 @@ def test_layout_equals_one_process(size, slow, name):
     reference = measure(plain_config(config, size, CPU), 1)
     allowed = limits(config, CPU)
     if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):
-        allowed["gradients"] = 1e-5  # with whole microbatches on each rank, every scale is the reference's
-    assert [each for each in compare([found for found, _ in ranks], reference, allowed) if not each.passed] == []
+        allowed["gradients"] = (
+            1e-5  # with whole microbatches on each rank, every scale is the reference's
+        )
+    assert [
+        each
+        for each in compare([found for found, _ in ranks], reference, allowed)
+        if not each.passed
+    ] == []
     assert all((fused > 0) == ("async" in name) for _, fused in ranks)

@@ -39,7 +39,9 @@ def dropping_a_reduction(parallelize):
         parallelize(module, mesh, *arguments, **options)
         if isinstance(module, torch.nn.RMSNorm):
             module.forward = lambda x: DTensor.from_local(
-                torch.nn.functional.rms_norm(x.to_local(), module.normalized_shape, module.weight.to_local(), 1e-5),
+                torch.nn.functional.rms_norm(
+                    x.to_local(), module.normalized_shape, module.weight.to_local(), 1e-5
+                ),
                 mesh,
                 x.placements,
             )
@@ -47,7 +49,11 @@ def dropping_a_reduction(parallelize):
     return faulty
 
 
-FAULTS = [(fault, name) for fault in (misplacing_rows, dropping_a_reduction) for name in ("", "tensorwise", "rowwise")]
+FAULTS = [
+    (fault, name)
+    for fault in (misplacing_rows, dropping_a_reduction)
+    for name in ("", "tensorwise", "rowwise")
+]
 
 
 def run_faults():
@@ -62,7 +68,10 @@ def test_seeded_faults_exceed_the_limits():
     for (fault, name), *ranks in zip(FAULTS, *run_ranks(2, run_faults), strict=True):
         config = case(f"tp {name}")
         found = {
-            each.kind: each for each in compare(ranks, measure(plain_config(config, 2, CPU), 1), limits(config, CPU))
+            each.kind: each
+            for each in compare(
+                ranks, measure(plain_config(config, 2, CPU), 1), limits(config, CPU)
+            )
         }
         assert found["gradients"].value > max(0.4, found["gradients"].limit), (fault, name)
 
@@ -90,24 +99,40 @@ def test_shrinking_keeps_every_feature():
     shape = model_shape(small.model)
     layout = resolve_layout(small, shape, ranks)
     assert (str(layout), layout.accumulation) == ("pipeline 2 x shard 2 x context 2 x tensor 2", 2)
-    assert shape.qk_norm and shape.parameters < 2e6 and shape.n_kv_heads == 2  # so KV heads are still copied
-    assert (small.optimizer.name, small.compile, small.activation_checkpoint.mode) == ("Muon", config.compile, "full")
+    assert (
+        shape.qk_norm and shape.parameters < 2e6 and shape.n_kv_heads == 2
+    )  # so KV heads are still copied
+    assert (small.optimizer.name, small.compile, small.activation_checkpoint.mode) == (
+        "Muon",
+        config.compile,
+        "full",
+    )
     kept = [name for name, why in choose_layers(small, shape, layout).items() if why]
-    assert sorted(kept) == sorted([f"layers.{n}.attention.qkv" for n in range(4)] + ["layers.0.feed_forward.down"])
+    assert sorted(kept) == sorted(
+        [f"layers.{n}.attention.qkv" for n in range(4)] + ["layers.0.feed_forward.down"]
+    )
 
 
 def test_the_command_passes_a_sound_layout():
     flags = "--job.config_file qwen3_8b --compile.no-enable --parallelism.tensor_parallel_degree 8"
     done = titanlite("verify --world-size 8", flags)
-    assert "Running tensor 2 on the CPU" in done.stdout and "In bfloat16" in done.stdout and "PASSED" in done.stdout
+    assert (
+        "Running tensor 2 on the CPU" in done.stdout
+        and "In bfloat16" in done.stdout
+        and "PASSED" in done.stdout
+    )
 
 
 def rank_dependent(model):
-    model.norm.register_forward_hook(lambda _, inputs, output: output * (1 + 0.01 * dist.get_rank()))
+    model.norm.register_forward_hook(
+        lambda _, inputs, output: output * (1 + 0.01 * dist.get_rank())
+    )
 
 
 @pytest.mark.slow
 def test_the_command_fails_an_unsound_one():
     path = {"PYTHONPATH": ":".join(sys.path)}
-    done = titanlite(f"verify --world-size 2 --model.converters {__name__}:rank_dependent", status=1, env=path)
+    done = titanlite(
+        f"verify --world-size 2 --model.converters {__name__}:rank_dependent", status=1, env=path
+    )
     assert "FAILED at" in done.stdout and "Do not launch" in done.stderr

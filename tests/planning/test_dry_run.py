@@ -35,7 +35,10 @@ THREE_PASSES = "--training.global_batch_size 24"
 CASES = [
     (1, "--training.global_batch_size 2"),
     (8, f"{SELECTIVE} op"),
-    (8, f"--model.flavor 1B {SELECTIVE} 2 {THREE_PASSES} --parallelism.data_parallel_replicate_degree 2"),
+    (
+        8,
+        f"--model.flavor 1B {SELECTIVE} 2 {THREE_PASSES} --parallelism.data_parallel_replicate_degree 2",
+    ),
     (8, f"{FULL} {THREE_PASSES} --training.gather_once_per_step --training.reduce_once_per_step"),
     (8, f"{FULL} --training.enable_cpu_offload --parallelism.fsdp_reshard_after_forward never"),
     (8, "--model.name qwen3 --optimizer.name Muon --optimizer.moment_dtype bfloat16"),
@@ -66,7 +69,11 @@ class Wire(TorchDispatchMode):
         result, name, layout = function(*args, **kwargs or {}), str(function), self.layout
         if "c10d" not in name or any(each in name for each in ("wait", "wrap", "recv")):
             return result
-        size = max(each.numel() * each.element_size() for each in tree_leaves((args, result)) if torch.is_tensor(each))
+        size = max(
+            each.numel() * each.element_size()
+            for each in tree_leaves((args, result))
+            if torch.is_tensor(each)
+        )
         if "send" in name:
             self.sent["pipeline"] += size
             return result
@@ -88,7 +95,10 @@ def trace_cases():
     results = []
     for size, flags in CASES:
         config = load_config(words(BASE, flags))
-        job, rank = make_job(config, model_shape(config.model), size), config.parallelism.pipeline_parallel_degree - 1
+        job, rank = (
+            make_job(config, model_shape(config.model), size),
+            config.parallelism.pipeline_parallel_degree - 1,
+        )
         with Wire(job.layout) as wire:
             results.append((dry_run(config, job.shape, job.layout, rank), wire.sent))
     return results
@@ -118,28 +128,46 @@ def test_the_tracker_follows_views_resizing_and_freeing():
 
 
 def test_a_real_step_against_the_allocator_and_the_estimate():
-    config = tiny("--model.dim 128 --model.ffn_dim 512 --training.seq_len 256 --training.local_batch_size 4")
+    config = tiny(
+        "--model.dim 128 --model.ffn_dim 512 --training.seq_len 256 --training.local_batch_size 4"
+    )
     shape = model_shape(config.model)
     layout = resolve_layout(config, shape, 1)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         tracked = trace_step(config, shape, layout)
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    allocated = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0)
+    events = [
+        each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"
+    ]
+    allocated = torch.tensor(
+        [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+    ).cumsum(0)
     assert tracked == pytest.approx(allocated.max().item(), rel=0.03)
-    assert estimate_ranks(Job(config, shape, layout, on_gpu=False))[0].total == pytest.approx(tracked / GIB, rel=0.1)
+    assert estimate_ranks(Job(config, shape, layout, on_gpu=False))[0].total == pytest.approx(
+        tracked / GIB, rel=0.1
+    )
 
 
 def test_the_command_traces_a_compiled_step():
-    printed = titanlite("plan --job.config_file llama3_70b --model.n_layers 4 --world-size 256 --dry-run").stdout
-    estimate, traced = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("total", "in a dry run"))
+    printed = titanlite(
+        "plan --job.config_file llama3_70b --model.n_layers 4 --world-size 256 --dry-run"
+    ).stdout
+    estimate, traced = (
+        float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("total", "in a dry run")
+    )
     assert estimate == pytest.approx(traced, rel=0.1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("llama3_70b", 256), ("llama3_405b", 512)])
 def test_a_dry_run_of_a_shipped_config(name, size):
-    plan = json.loads(titanlite(f"plan --job.config_file {name} --world-size {size} --dry-run --json").stdout)
-    assert plan["fits"] and plan["memory_gib"]["total"] == pytest.approx(plan["traced_gib"], rel=0.1)
+    plan = json.loads(
+        titanlite(f"plan --job.config_file {name} --world-size {size} --dry-run --json").stdout
+    )
+    assert plan["fits"] and plan["memory_gib"]["total"] == pytest.approx(
+        plan["traced_gib"], rel=0.1
+    )
 
 
 @pytest.mark.slow
@@ -149,4 +177,9 @@ def test_the_memory_model_holds_in_every_case():
 
 @pytest.mark.gpu
 def test_the_estimate_matches_a_gpus_peak():
-    assert "| GPU |" in titanlite("--measure --job.config_file qwen3_0.6b --model.n_layers 4", program=CHECK).stdout
+    assert (
+        "| GPU |"
+        in titanlite(
+            "--measure --job.config_file qwen3_0.6b --model.n_layers 4", program=CHECK
+        ).stdout
+    )

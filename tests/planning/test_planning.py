@@ -83,7 +83,10 @@ def test_each_checkpointing_mode_trades_speed_for_memory():
     [
         ("--model.flavor 8B --training.seq_len 8192 --training.local_batch_size 1", 2904),
         (f"--model.flavor 70B --training.seq_len 8192 --training.local_batch_size 1 {FULL}", 331),
-        ("--model.name llama2 --model.flavor 13B --training.seq_len 4096 --training.local_batch_size 2", 1914),
+        (
+            "--model.name llama2 --model.flavor 13B --training.seq_len 4096 --training.local_batch_size 2",
+            1914,
+        ),
     ],
 )
 def test_speed_is_near_torchtitans_on_64_a100s(flags, published):
@@ -93,37 +96,60 @@ def test_speed_is_near_torchtitans_on_64_a100s(flags, published):
 
 def test_float8_advice(plan):
     advice = plan(EIGHT_B, "--world-size 8")["float8"]
-    assert advice["recipe"] == "tensorwise" and advice["speedups"]["tensorwise"] > advice["speedups"]["rowwise"] > 1
-    gain = plan(EIGHT_B, "--world-size 8", *advice["flags"])["tps"] / plan(EIGHT_B, "--world-size 8")["tps"]
+    assert (
+        advice["recipe"] == "tensorwise"
+        and advice["speedups"]["tensorwise"] > advice["speedups"]["rowwise"] > 1
+    )
+    gain = (
+        plan(EIGHT_B, "--world-size 8", *advice["flags"])["tps"]
+        / plan(EIGHT_B, "--world-size 8")["tps"]
+    )
     assert gain == pytest.approx(advice["speedups"]["tensorwise"])
     assert "no float8 matmul" in plan(EIGHT_B, "--world-size 8 --device a100-80gb", text=True)
     assert "Float8 should not pay" in plan("", text=True)
     # 3 ranks cannot gather these rows in float8, which is no reason against float8 itself.
     advice = plan(EIGHT_B, "--world-size 3")["float8"]
-    assert advice["recipe"] == "tensorwise" and "--float8.enable_fsdp_float8_all_gather" not in advice["flags"]
+    assert (
+        advice["recipe"] == "tensorwise"
+        and "--float8.enable_fsdp_float8_all_gather" not in advice["flags"]
+    )
 
 
 def test_a_candidates_flags_give_that_candidate(plan):
     choose = random.Random(0).choice
     for _ in range(4):
-        model = choose(["--model.flavor 8B", "--model.flavor 1B", "--model.name qwen3 --model.flavor 14B"])
-        extra = choose(["", "--float8.enable --float8.enable_fsdp_float8_all_gather", "--optimizer.name Muon"])
+        model = choose(
+            ["--model.flavor 8B", "--model.flavor 1B", "--model.name qwen3 --model.flavor 14B"]
+        )
+        extra = choose(
+            ["", "--float8.enable --float8.enable_fsdp_float8_all_gather", "--optimizer.name Muon"]
+        )
         flags = f"{EIGHT_B} {model} {extra} --world-size {choose([8, 12, 16])} --training.global_batch_size 48"
         flags += f" --device {choose(['h100-80gb', 'a100-40gb', 'l40s'])}"
         candidates = plan(flags, "--search")["candidates"]
-        assert [each["tps"] for each in candidates] == sorted((each["tps"] for each in candidates), reverse=True)
+        assert [each["tps"] for each in candidates] == sorted(
+            (each["tps"] for each in candidates), reverse=True
+        )
         for each in candidates:
             again = plan(flags, *each["flags"])
             assert (again["fits"], again["tps"]) == (each["fits"], each["tps"])
-            assert (again["memory_gib"]["total"], again["layout"]["global_batch"]) == (each["memory_gib"], 48)
+            assert (again["memory_gib"]["total"], again["layout"]["global_batch"]) == (
+                each["memory_gib"],
+                48,
+            )
 
 
 def test_no_setting_beats_the_searchs_answer():
     config = load_config(words(EIGHT_B, "--training.global_batch_size 16"))
     shape, device, fastest = model_shape(config.model), parse_device("a100-40gb,link_gbs=60"), 0
-    degrees = [f"parallelism.{each}_degree" for each in ("tensor_parallel", "context_parallel", "pipeline_parallel")]
+    degrees = [
+        f"parallelism.{each}_degree"
+        for each in ("tensor_parallel", "context_parallel", "pipeline_parallel")
+    ]
     keys = [*degrees, "training.local_batch_size", "activation_checkpoint.selective_ac_option"]
-    for *values, once in itertools.product(*[(1, 2, 4)] * 3, (1, 2, 16), ("op", "lean", "1"), (False, True)):
+    for *values, once in itertools.product(
+        *[(1, 2, 4)] * 3, (1, 2, 16), ("op", "lean", "1"), (False, True)
+    ):
         changes = {"activation_checkpoint.mode": "selective", "training.gather_once_per_step": once}
         try:
             job = make_job(config.replace(changes | dict(zip(keys, values, strict=True))), shape, 8)
@@ -144,11 +170,15 @@ def test_when_nothing_fits_it_names_the_smallest_world(plan, batch):
     assert smallest * 79.1 > 16 * found["parameters"] / GIB
     assert plan(flags, f"--world-size {smallest}")["candidates"][0]["fits"]
     assert not plan(flags, f"--world-size {smallest - 8}")["candidates"][0]["fits"]
-    assert f"The smallest world size that would is {smallest}." in plan(flags, "--world-size 8", text=True)
+    assert f"The smallest world size that would is {smallest}." in plan(
+        flags, "--world-size 8", text=True
+    )
 
 
 def test_a_job_that_no_cluster_holds(plan):
-    assert "Nothing fits at any world size" in plan(EIGHT_B, "--training.seq_len 134217728 --search", text=True)
+    assert "Nothing fits at any world size" in plan(
+        EIGHT_B, "--training.seq_len 134217728 --search", text=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,7 +209,10 @@ def test_shipped_configs_fit_and_are_near_the_best(name):
     size = int(path.read_text().splitlines()[1].split()[2])  # "# For 8 GPUs of 80 GB"
     job = job_of(size, "--job.config_file", path)
     assert max(each.total for each in estimate_ranks(job)) < 0.95 * usable_gib(H100.memory_gib)
-    assert estimate_speed(job, H100).tps > 0.98 * Search(job.config, job.shape, H100).best(size, 1)[0].tps
+    assert (
+        estimate_speed(job, H100).tps
+        > 0.98 * Search(job.config, job.shape, H100).best(size, 1)[0].tps
+    )
 
 
 def test_devices():
@@ -214,7 +247,12 @@ def test_bad_input(plan, flags, message):
 
 
 def test_a_pretrained_model_gives_the_shape(plan, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     table = sizes | {"model_type": "llama", "vocab_size": 256, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(table))
     found = plan("--checkpoint.initial_load_path", tmp_path, "--model.tokenizer_path bytes")
@@ -225,7 +263,13 @@ def test_planning_needs_no_torch():
     program = "import sys, titanlite.cli as cli; cli.main(); assert 'torch' not in sys.modules"
     flags = "plan --job.config_file llama3_70b --float8.enable --world-size 64 --search"
     printed = titanlite(flags, program=(sys.executable, "-c", program)).stdout
-    for expected in ("Estimated memory", "It fits", "Estimated speed", "Assumed: 70% of 989 TFLOPS", "\n5. "):
+    for expected in (
+        "Estimated memory",
+        "It fits",
+        "Estimated speed",
+        "Assumed: 70% of 989 TFLOPS",
+        "\n5. ",
+    ):
         assert expected in printed
 
 
@@ -241,14 +285,23 @@ def test_the_trainers_lines(log, monkeypatch):
     shape = model_shape(config.model)
     for report in (log_estimate, log_measured):
         report(config, shape, resolve_layout(config, shape, 1), cpu)
-    assert "estimated to peak" in log.text and "peaked at" in log.text and "out of memory" not in log.text
+    assert (
+        "estimated to peak" in log.text
+        and "peaked at" in log.text
+        and "out of memory" not in log.text
+    )
     monkeypatch.setenv("RANK", "1")
-    config = load_config(words(EIGHT_B, "--model.flavor 405B --model.n_layers 1000 --training.local_batch_size 2"))
+    config = load_config(
+        words(EIGHT_B, "--model.flavor 405B --model.n_layers 1000 --training.local_batch_size 2")
+    )
     config = config.replace({"parallelism.pipeline_parallel_degree": 2})
     shape = model_shape(config.model)
     log_estimate(config, shape, resolve_layout(config, shape, 2), cpu)
     last = estimate_ranks(Job(config, shape, resolve_layout(config, shape, 2), on_gpu=False))[1]
-    assert "will probably run out of memory" in log.text and f"peak at {last.total:.2f} GiB" in log.text
+    assert (
+        "will probably run out of memory" in log.text
+        and f"peak at {last.total:.2f} GiB" in log.text
+    )
 
 
 def test_muons_round_is_the_optimizers():

@@ -25,17 +25,23 @@ def claimed(folder: Path, key: str) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".titanlite-lock").open("a+")
     except OSError as error:
-        raise ConfigError(f'{key} = "{folder}" cannot be written: {error}. Choose another.') from None
+        raise ConfigError(
+            f'{key} = "{folder}" cannot be written: {error}. Choose another.'
+        ) from None
     with file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, a forked helper does not keep it alive
+            fcntl.lockf(
+                file, fcntl.LOCK_EX | fcntl.LOCK_NB
+            )  # unlike flock, a forked helper does not keep it alive
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 file.seek(0)
                 raise ConfigError(
                     f'{key} = "{folder}" is in use by another job ({file.read()}). End that job, or use another folder.'
                 ) from None
-            logger.warning("%s cannot be locked (%s), so nothing keeps a second job out of it.", folder, error)
+            logger.warning(
+                "%s cannot be locked (%s), so nothing keeps a second job out of it.", folder, error
+            )
         for leftover in folder.glob(f"{PARTIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         file.truncate(0)
@@ -46,7 +52,10 @@ def claimed(folder: Path, key: str) -> Iterator[None]:
 def seal(partial: Path, shards: dict[str, int], files: dict[str, bytes]) -> None:
     """Adds the small files and the manifest to the ranks' shards, whose sizes are given, and checks the whole."""
     listed: dict[str, dict[str, int]] = {name: {"bytes": size} for name, size in shards.items()}
-    listed |= {name: {"bytes": len(content), "crc32": zlib.crc32(content)} for name, content in files.items()}
+    listed |= {
+        name: {"bytes": len(content), "crc32": zlib.crc32(content)}
+        for name, content in files.items()
+    }
     manifest = json.dumps({"format": FORMAT, "files": listed}, indent=1).encode()
     for name, content in (files | {MANIFEST: manifest}).items():
         (partial / name).parent.mkdir(exist_ok=True)
@@ -68,7 +77,9 @@ def set_aside(folder: Path, after_step: int, into: str) -> None:
     for step, path in numbered(folder, "step|weights|hf"):
         if step > after_step:
             (folder / into).mkdir(exist_ok=True)
-            logger.warning("Moving %s, which this run does not continue, to %s.", path.name, folder / into)
+            logger.warning(
+                "Moving %s, which this run does not continue, to %s.", path.name, folder / into
+            )
             path.rename(folder / into / path.name)
 
 
@@ -87,7 +98,9 @@ def _is_ours(path: Path) -> bool:
     except ConfigError:
         return False
     ours = {MANIFEST, "tokenizer", *json.loads((path / MANIFEST).read_bytes())["files"]}
-    return not path.is_symlink() and all(each.relative_to(path).as_posix() in ours for each in path.rglob("*"))
+    return not path.is_symlink() and all(
+        each.relative_to(path).as_posix() in ours for each in path.rglob("*")
+    )
 
 
 def sync(path: Path) -> None:

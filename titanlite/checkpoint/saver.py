@@ -18,13 +18,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titanlite.checkpoint import folder
-from titanlite.checkpoint.export import export
-from titanlite.checkpoint.resume import Start
 from titanlite.checkpoint.store import named_tensors, open_checkpoint
 from titanlite.config import to_toml
 from titanlite.data import Loader, Tokenizer, merge_states
 from titanlite.errors import ConfigError, RunError
+from titanlite.huggingface.export import export
 from titanlite.log import logger
+from titanlite.run.resume import StartingPoint
 from titanlite.shims import dcp
 from titanlite.shims.distributed import set_timeout
 from titanlite.shims.tensors import local
@@ -37,19 +37,33 @@ class Saver:
     """Every method is a collective, except `failed` and `close`."""
 
     def __init__(
-        self, start: Start, tokenizer: Tokenizer, loader: Loader, weights: Tensors, optimizer: Tensors
+        self,
+        start: StartingPoint,
+        tokenizer: Tokenizer,
+        loader: Loader,
+        weights: Tensors,
+        optimizer: Tensors,
     ) -> None:
         config, tensors = start.config, named_tensors(weights, optimizer)
         self.settings, self.folder, self._loader = config.checkpoint, start.folder, loader
         self.newest = start.step if start.resumed else None  # the step of the newest checkpoint
         self._start_step, self._launch = start.step, datetime.now().strftime("%Y%m%d-%H%M%S-%f")
         self.rank, self._group = 0, None
-        if dist.is_initialized():  # a group of its own, so that the writing thread never meets training's collectives
+        if (
+            dist.is_initialized()
+        ):  # a group of its own, so that the writing thread never meets training's collectives
             timeout = timedelta(seconds=config.comm.init_timeout_seconds)
-            self.rank, self._group = dist.get_rank(), dist.new_group(backend="gloo", timeout=timeout)
+            self.rank, self._group = (
+                dist.get_rank(),
+                dist.new_group(backend="gloo", timeout=timeout),
+            )
         self._launch = self._on_first_rank(lambda: self._launch)
         # Read now: the originals may be gone by the first save.
-        copies = {f"tokenizer/{file.name}": file.read_bytes() for file in tokenizer.files if self.rank == 0}
+        copies = {
+            f"tokenizer/{file.name}": file.read_bytes()
+            for file in tokenizer.files
+            if self.rank == 0
+        }
         self._files = copies | {"config.toml": to_toml(config).encode()}
         self._state = {
             "shape": dataclasses.asdict(start.shape),
@@ -63,15 +77,23 @@ class Saver:
         self.seconds = sum(each.nbytes for each in pieces) / SLOW_DISK  # what a save takes
         self._buffers: list[Tensor] | None = None
         if self.settings.async_mode != "disabled":
-            pinned = self.settings.async_mode == "async_with_pinned_mem" and torch.cuda.is_available()
-            self._buffers = [torch.zeros(each.shape, dtype=each.dtype, pin_memory=pinned) for each in pieces]
+            pinned = (
+                self.settings.async_mode == "async_with_pinned_mem" and torch.cuda.is_available()
+            )
+            self._buffers = [
+                torch.zeros(each.shape, dtype=each.dtype, pin_memory=pinned) for each in pieces
+            ]
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._timings: list[float] = []
 
     def save(self, weights: Tensors, optimizer: Tensors, step: int, tokens_seen: int) -> None:
         self.wait()
-        self.newest, state, tensors = step, self._position(step, tokens_seen), named_tensors(weights, optimizer)
+        self.newest, state, tensors = (
+            step,
+            self._position(step, tokens_seen),
+            named_tensors(weights, optimizer),
+        )
         started, pieces = time.monotonic(), [local(tensors[index.fqn]) for index in self._mine]
         if self._buffers is None:
             return self._save(pieces, state, started)
@@ -82,7 +104,11 @@ class Saver:
         self._pending = self._thread.submit(self._save, self._buffers, state, started)
 
     def failed(self) -> bool:
-        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+        return (
+            self._pending is not None
+            and self._pending.done()
+            and self._pending.exception() is not None
+        )
 
     def wait(self) -> None:
         """Until the save in progress is published. If it failed, this raises."""
@@ -92,13 +118,22 @@ class Saver:
 
     def export(self, weights: Tensors, step: int, tokens_seen: int) -> None:
         """What the config asks for beside the last checkpoint, unless an earlier launch wrote it."""
-        settings, weights, dtype = self.settings, named_tensors(weights, {}), getattr(torch, self.settings.export_dtype)
+        settings, weights, dtype = (
+            self.settings,
+            named_tensors(weights, {}),
+            getattr(torch, self.settings.export_dtype),
+        )
         if settings.exports_weights and self._lacks(f"weights-{step}"):
             mine, metadata = self._plan(weights)
             pieces = (local(weights[index.fqn]).to(dtype) for index in mine)
             for each in metadata.state_dict_metadata.values() if metadata else ():
                 each.properties.dtype = dtype
-            self._write(f"weights-{step}", zip(mine, pieces, strict=True), metadata, self._position(step, tokens_seen))
+            self._write(
+                f"weights-{step}",
+                zip(mine, pieces, strict=True),
+                metadata,
+                self._position(step, tokens_seen),
+            )
         if settings.last_save_in_hf and self._lacks(f"hf-{step}"):
             if self._group is not None:
                 set_timeout(self._group, timedelta(days=1))  # one rank converts the whole model
@@ -113,11 +148,15 @@ class Saver:
         return {"step": step, "tokens_seen": tokens_seen, "data": self._loader.state_dict()}
 
     def _save(self, pieces: list[Tensor], state: dict[str, Any], started: float) -> None:
-        self._write(f"step-{state['step']}", zip(self._mine, pieces, strict=True), self._metadata, state)
+        self._write(
+            f"step-{state['step']}", zip(self._mine, pieces, strict=True), self._metadata, state
+        )
         self._timings.append(time.monotonic() - started)
         self.seconds = max(self._timings)
 
-    def _write(self, name: str, pieces: Iterable[Any], metadata: Any, state: dict[str, Any]) -> None:
+    def _write(
+        self, name: str, pieces: Iterable[Any], metadata: Any, state: dict[str, Any]
+    ) -> None:
         partial, shard, started = self._partial(name), f"__{self.rank}_0.distcp", time.monotonic()
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -129,16 +168,24 @@ class Saver:
         self._on_first_rank(lambda: self._publish(name, outcomes, metadata, state))
         logger.info("Saved %s in %.2f s.", self.folder / name, time.monotonic() - started)
 
-    def _publish(self, name: str, outcomes: list[Any], metadata: Any, state: dict[str, Any]) -> None:
+    def _publish(
+        self, name: str, outcomes: list[Any], metadata: Any, state: dict[str, Any]
+    ) -> None:
         partial, resumable = self._partial(name), name.startswith("step-")
         try:
             if faults := [each for each in outcomes if isinstance(each, str)]:
                 raise OSError(faults[0])
             shards, sizes, places, positions = zip(*outcomes, strict=True)
-            state = self._state | state | {"weights_only": not resumable, "data": merge_states(positions)}
+            state = (
+                self._state
+                | state
+                | {"weights_only": not resumable, "data": merge_states(positions)}
+            )
             files = {
                 "state.json": json.dumps(state, indent=1).encode(),
-                ".metadata": dcp.dump_metadata(metadata, {k: v for each in places for k, v in each.items()}),
+                ".metadata": dcp.dump_metadata(
+                    metadata, {k: v for each in places for k, v in each.items()}
+                ),
             }
             folder.seal(partial, dict(zip(shards, sizes, strict=True)), self._files | files)
             if resumable and not self._timings:

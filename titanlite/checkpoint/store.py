@@ -29,7 +29,9 @@ MANIFEST = "titanlite.json"
 
 class Damaged(ConfigError):
     def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"The checkpoint {path} cannot be used: {cause}. Restore it from a copy, or use another.")
+        super().__init__(
+            f"The checkpoint {path} cannot be used: {cause}. Restore it from a copy, or use another."
+        )
         self.path, self.cause = path, str(cause)
 
 
@@ -65,7 +67,9 @@ class Saved:
             stored: dict[str, Any] = self.metadata.state_dict_metadata
             for name, tensor in tensors.items():
                 if name not in stored or stored[name].size != tensor.shape:
-                    has = f"has {list(stored[name].size)}" if name in stored else "has no such tensor"
+                    has = (
+                        f"has {list(stored[name].size)}" if name in stored else "has no such tensor"
+                    )
                     raise ConfigError(
                         f"{name} is {list(tensor.shape)} here, and {self.path} {has}. Use the [model] settings in "
                         "its config.toml."
@@ -78,23 +82,35 @@ class Saved:
 def named_tensors(weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the names that they are stored by."""
     parts = {"model": weights, "optimizer": optimizer}
-    return {f"{part}.{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
+    return {
+        f"{part}.{name}": each for part, tensors in parts.items() for name, each in tensors.items()
+    }
 
 
 def open_checkpoint(path: Path) -> Saved:
     try:
         if not (path / MANIFEST).exists():
-            raise ValueError(f"it has no {MANIFEST}, so it is incomplete or was not written by titanlite")
+            raise ValueError(
+                f"it has no {MANIFEST}, so it is incomplete or was not written by titanlite"
+            )
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
-            raise ConfigError(f"{path} has format {manifest['format']}, and this titanlite reads {FORMAT}. Upgrade it.")
+            raise ConfigError(
+                f"{path} has format {manifest['format']}, and this titanlite reads {FORMAT}. Upgrade it."
+            )
         for name, entry in manifest["files"].items():
             if (size := (path / name).stat().st_size) != entry["bytes"]:
                 raise ValueError(f"{name} has {size:,} bytes, not {entry['bytes']:,}")
-            if not name.endswith(".distcp") and zlib.crc32((path / name).read_bytes()) != entry["crc32"]:
+            if (
+                not name.endswith(".distcp")
+                and zlib.crc32((path / name).read_bytes()) != entry["crc32"]
+            ):
                 raise ValueError(f"{name} does not match its checksum")
         table = tomli.loads((path / "config.toml").read_text(encoding="utf-8"))
-        known = {name: {k: v for k, v in keys.items() if f"{name}.{k}" in FIELDS} for name, keys in table.items()}
+        known = {
+            name: {k: v for k, v in keys.items() if f"{name}.{k}" in FIELDS}
+            for name, keys in table.items()
+        }
         config = Config.model_validate({name: keys for name, keys in known.items() if keys})
         return Saved(path, config, json.loads((path / "state.json").read_bytes()))
     except (OSError, ValueError) as error:

@@ -16,12 +16,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.parse_known_args(argv)
     if argv[0].startswith("-"):
-        raise ConfigError("The model comes first: titanlite evaluate MODEL --validation.dataset DATA.")
+        raise ConfigError(
+            "The model comes first: titanlite evaluate MODEL --validation.dataset DATA."
+        )
     name, *flags = argv
     config = load_config([*flags, f"--checkpoint.initial_load_path={name}"], default_file=None)
 
-    from titanlite.checkpoint.pretrained import open_pretrained
-    from titanlite.inference.evaluation import evaluate
+    from titanlite.evaluation.scoring import evaluate
+    from titanlite.huggingface.pretrained import open_pretrained
     from titanlite.parallel.world import disconnect
 
     model, given = open_pretrained(name), config.flat(exclude_unset=True)
@@ -29,19 +31,30 @@ def main(argv: list[str]) -> None:
         config = config.replace(_inherited(model.config, given) | given)
     held_out = config.validation.dataset or config.validation.fraction or config.validation.split
     if any(flag.startswith("--training.dataset") for flag in flags) and not held_out:
-        place = config.training.dataset_path or config.training.dataset  # it can only mean the data to score
+        place = (
+            config.training.dataset_path or config.training.dataset
+        )  # it can only mean the data to score
         config = config.replace({"validation.dataset": "c4_validation" if place == "c4" else place})
     if score := evaluate(config, model):
         loss, tokens = score
-        print(f"loss: {loss:.6f}  perplexity: {math.inf if loss > 700 else math.exp(loss):.4f}  tokens: {tokens}")
+        print(
+            f"loss: {loss:.6f}  perplexity: {math.inf if loss > 700 else math.exp(loss):.4f}  tokens: {tokens}"
+        )
     disconnect()
 
 
 def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint is scored as its run validated it, except where a flag says otherwise."""
-    kept = ["training.seq_len", "training.local_batch_size", "model.document_masking", "data.separator_id"]
+    kept = [
+        "training.seq_len",
+        "training.local_batch_size",
+        "model.document_masking",
+        "data.separator_id",
+    ]
     if not given.keys() & {*_PLACES, "validation.dataset", "validation.dataset_path"}:
         kept += [*_PLACES, "data.", "validation."]
     # These would outrank the same keys of [training] among the flags.
     outranking = {key.replace("training.", "validation.") for key in given}
-    return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in outranking}
+    return {
+        k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in outranking
+    }

@@ -10,14 +10,28 @@ from titanlite.errors import ConfigError
 def main(argv: list[str]) -> None:
     parser = plain_parser("generate")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue (default: none)")
-    parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default 0.8)")
-    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="(default 128)")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="another gives another sample (default 0)")
-    parser.add_argument("--tokenizer", metavar="PATH", help="for a model that has none")
-    parser.add_argument("--model.block", dest="block", metavar="MODULE:CLASS", help="as in the checkpoint's run")
     parser.add_argument(
-        "--model.converters", dest="converters", default="", metavar="MODULE:FUNCTION,...", help="likewise"
+        "--prompt", default="", metavar="TEXT", help="the text to continue (default: none)"
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (default 0.8)"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=128, metavar="N", help="(default 128)"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="another gives another sample (default 0)"
+    )
+    parser.add_argument("--tokenizer", metavar="PATH", help="for a model that has none")
+    parser.add_argument(
+        "--model.block", dest="block", metavar="MODULE:CLASS", help="as in the checkpoint's run"
+    )
+    parser.add_argument(
+        "--model.converters",
+        dest="converters",
+        default="",
+        metavar="MODULE:FUNCTION,...",
+        help="likewise",
     )
     options = parser.parse_args(argv)
     for flag, limit in (("temperature", math.inf), ("max-new-tokens", math.inf), ("seed", 2**64)):
@@ -26,12 +40,21 @@ def main(argv: list[str]) -> None:
     try:
         options.prompt.encode()
     except UnicodeEncodeError:
-        raise ConfigError("--prompt is not UTF-8 text. Convert it, for example with iconv.") from None
+        raise ConfigError(
+            "--prompt is not UTF-8 text. Convert it, for example with iconv."
+        ) from None
 
-    from titanlite.checkpoint.pretrained import open_pretrained
-    from titanlite.inference.generation import generate
+    from titanlite.evaluation.generation import generate
+    from titanlite.huggingface.pretrained import open_pretrained
 
-    model, settings = open_pretrained(options.model), Model(block=options.block, converters=options.converters)
+    model, settings = (
+        open_pretrained(options.model),
+        Model(block=options.block, converters=options.converters),
+    )
     model.check_code(settings)
     tokenizer, limit = model.tokenizer(options.tokenizer), options.max_new_tokens
-    print(generate(model, settings, tokenizer, options.prompt, options.temperature, limit, options.seed))
+    print(
+        generate(
+            model, settings, tokenizer, options.prompt, options.temperature, limit, options.seed
+        )
+    )

@@ -16,23 +16,37 @@ from titanlite.planning.search import MOST_RANKS, Search
 
 def main(argv: list[str]) -> None:
     parser = command_parser("plan")
-    parser.add_argument("--world-size", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)")
+    parser.add_argument(
+        "--world-size", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)"
+    )
     parser.add_argument(
         "--device",
         default="h100-80gb",
         help=f"{', '.join(DEVICES)}, or figures such as memory_gib=48,bf16_tflops=300 (default: h100-80gb)",
     )
-    parser.add_argument("--search", action="store_true", help="rank layouts, checkpointing modes and microbatch sizes")
-    parser.add_argument("--dry-run", action="store_true", help="also trace a step of the real trainer on fake tensors")
+    parser.add_argument(
+        "--search",
+        action="store_true",
+        help="rank layouts, checkpointing modes and microbatch sizes",
+    )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="also trace a step of the real trainer on fake tensors",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     options, flags = parser.parse_known_args(argv)
     if not 1 <= (size := options.world_size) <= MOST_RANKS:
-        raise ConfigError(f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}.")
+        raise ConfigError(
+            f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}."
+        )
     device, (config, shape) = parse_device(options.device), with_model(load_config(flags))
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     if config.model.block or config.model.converters:
-        logger.warning("The estimate is for the standard block. --dry-run traces the model with your changes.")
+        logger.warning(
+            "The estimate is for the standard block. --dry-run traces the model with your changes."
+        )
 
     search = Search(config, shape, device)
     candidates = search.best(size) if options.search else []
@@ -51,6 +65,8 @@ def main(argv: list[str]) -> None:
     if options.dry_run:
         from titanlite.planning.dry_run import dry_run
 
-        plan["traced_gib"] = dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
+        plan["traced_gib"] = (
+            dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
+        )
         plan["fits"] = plan["traced_gib"] <= plan["usable_gib"]
     print(json.dumps(plan, indent=2) if options.json else render(plan, job))

@@ -12,8 +12,12 @@ def main(argv: list[str]) -> None:
     _, flags = command_parser("train").parse_known_args(argv)
     config = load_config(flags)
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # less fragmentation
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, Ctrl-C ends it with no traceback
+        os.environ.setdefault(
+            "PYTORCH_ALLOC_CONF", "expandable_segments:True"
+        )  # less fragmentation
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL
+    )  # until training starts, Ctrl-C ends it with no traceback
 
     from titanlite.trainer import train
 

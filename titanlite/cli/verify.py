@@ -9,7 +9,13 @@ from titanlite.verify.shrink import shrink
 
 def main(argv: list[str]) -> None:
     parser = command_parser("verify")
-    parser.add_argument("--world-size", type=int, required=True, metavar="N", help="the ranks that the job will have")
+    parser.add_argument(
+        "--world-size",
+        type=int,
+        required=True,
+        metavar="N",
+        help="the ranks that the job will have",
+    )
     options, flags = parser.parse_known_args(argv)
     if options.world_size < 1:
         raise ConfigError(f"--world-size {options.world_size} must be at least 1.")
@@ -21,5 +27,7 @@ def main(argv: list[str]) -> None:
     from titanlite.verify.report import verify
 
     if not verify(small, ranks):
-        raise RunError("FAILED: this layout does not train the same model as one process. Do not launch it.")
+        raise RunError(
+            "FAILED: this layout does not train the same model as one process. Do not launch it."
+        )
     print("\nPASSED: this layout trains the same model as one process.")

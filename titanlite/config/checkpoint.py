@@ -49,7 +49,9 @@ class Checkpoint(Section):
 
     @property
     def exports_weights(self) -> bool:
-        return self.last_save_model_only or (self.export_dtype != "float32" and not self.last_save_in_hf)
+        return self.last_save_model_only or (
+            self.export_dtype != "float32" and not self.last_save_in_hf
+        )
 
     def problems(self) -> Iterator[str]:
         for name in self.exclude_from_loading:

@@ -11,12 +11,19 @@ ZERO_BUBBLE = ("InterleavedZeroBubble", "ZBVZeroBubble")
 
 def stages_per_rank(config: Config) -> int:
     parallelism = config.parallelism
-    single = parallelism.pipeline_parallel_degree == 1 or parallelism.pipeline_parallel_schedule in ("1F1B", "GPipe")
+    single = (
+        parallelism.pipeline_parallel_degree == 1
+        or parallelism.pipeline_parallel_schedule in ("1F1B", "GPipe")
+    )
     return 1 if single else 2
 
 
 def config_problems(config: Config) -> list[str]:
-    problems = [*_feature_problems(config), *_pipeline_problems(config), *config.checkpoint.problems()]
+    problems = [
+        *_feature_problems(config),
+        *_pipeline_problems(config),
+        *config.checkpoint.problems(),
+    ]
     if config.checkpoint.initial_load_path is None:  # otherwise the shape is not known yet
         try:
             problems += shape_problems(config, model_shape(config.model))
@@ -46,13 +53,21 @@ def _feature_problems(config: Config) -> Iterator[str]:
             )
         if float8.enable and float8.emulate:
             yield "parallelism.enable_async_tensor_parallel cannot fuse the matmuls of float8.emulate. Turn one off."
-    if float8.enable and float8.enable_fsdp_float8_all_gather and float8.recipe_name != "tensorwise":
+    if (
+        float8.enable
+        and float8.enable_fsdp_float8_all_gather
+        and float8.recipe_name != "tensorwise"
+    ):
         yield (
             f'float8.enable_fsdp_float8_all_gather cannot work with float8.recipe_name = "{float8.recipe_name}": '
             "forward scales a weight by row and backward does not, so one gathered float8 copy cannot serve both. "
             "Turn the float8 all-gather off, or use tensorwise."
         )
-    if float8.enable and float8.precompute_float8_dynamic_scale_for_fsdp and not float8.enable_fsdp_float8_all_gather:
+    if (
+        float8.enable
+        and float8.precompute_float8_dynamic_scale_for_fsdp
+        and not float8.enable_fsdp_float8_all_gather
+    ):
         yield "float8.precompute_float8_dynamic_scale_for_fsdp needs float8.enable_fsdp_float8_all_gather."
     if config.optimizer.moment_dtype == "bfloat16" and config.optimizer.beta2 > 0.99:
         yield (
@@ -61,7 +76,10 @@ def _feature_problems(config: Config) -> Iterator[str]:
         )
     if training.skip_grad_norm is not None and not training.max_skipped_steps:
         yield "training.skip_grad_norm needs training.max_skipped_steps above 0."
-    if profiling.enable_profiling and profiling.profile_freq < profiling.profiler_warmup + profiling.profiler_active:
+    if (
+        profiling.enable_profiling
+        and profiling.profile_freq < profiling.profiler_warmup + profiling.profiler_active
+    ):
         yield (
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiling.profiler_warmup + "
             f"profiling.profiler_active = {profiling.profiler_warmup + profiling.profiler_active}. Raise it."
@@ -111,7 +129,11 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
                 f"parallelism.pipeline_parallel_degree = {pp} with {parallelism.pipeline_parallel_schedule} makes "
                 f"{stages} stages, more than the model's {shape.n_layers} layers. Lower the degree."
             )
-    if config.float8.enable and config.float8.head and (shape.dim % 16 or shape.vocab_size % (16 * tp)):
+    if (
+        config.float8.enable
+        and config.float8.head
+        and (shape.dim % 16 or shape.vocab_size % (16 * tp))
+    ):
         yield (
             f"float8.head needs model.dim = {shape.dim} to be a multiple of 16, and model.vocab_size = "
             f"{shape.vocab_size} a multiple of {16 * tp}."

@@ -15,8 +15,12 @@ class Device:
     memory_gib: float
     memory_gbs: float = 2000  # GB/s
     link_gbs: float = 25  # one way, to the other GPUs of a host; this is PCIe 4
-    network_gbs: float = 12.5  # one way and per GPU, to other hosts; it depends on the cluster, so it is a guess
-    sustained: float = 0.7  # the share of the peak that large matmuls keep up, under the power limit; assumed
+    network_gbs: float = (
+        12.5  # one way and per GPU, to other hosts; it depends on the cluster, so it is a guess
+    )
+    sustained: float = (
+        0.7  # the share of the peak that large matmuls keep up, under the power limit; assumed
+    )
     per_host: int = 8
 
 
@@ -49,15 +53,21 @@ def parse_device(text: str) -> Device:
     for item in items:
         key, _, value = (each.strip() for each in item.partition("="))
         if key not in FIGURES:
-            raise ConfigError(f'--device has "{item}".{did_you_mean(key, FIGURES)} The figures are {either(FIGURES)}.')
+            raise ConfigError(
+                f'--device has "{item}".{did_you_mean(key, FIGURES)} The figures are {either(FIGURES)}.'
+            )
         try:
             figures[key] = (int if key == "per_host" else float)(value)
         except ValueError:
             figures[key] = math.nan
         if not 0 < figures[key] <= (1 if key == "sustained" else 1e6):
-            wanted = {"sustained": "share, up to 1", "per_host": "whole number"}.get(key, "number, up to a million")
+            wanted = {"sustained": "share, up to 1", "per_host": "whole number"}.get(
+                key, "number, up to a million"
+            )
             raise ConfigError(f'--device has "{item}". Give {key} a positive {wanted}.')
-    if known := next((each for key, each in DEVICES.items() if name == key or (name,) == each.words), None):
+    if known := next(
+        (each for key, each in DEVICES.items() if name == key or (name,) == each.words), None
+    ):
         return replace(known, **figures)
     if name or not {"memory_gib", "bf16_tflops"} <= set(figures):
         raise ConfigError(

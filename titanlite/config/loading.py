@@ -38,7 +38,9 @@ def load_config(argv: list[str], default_file: str | None = "debug_model") -> Co
     if microbatches is not None and config.parallelism.pipeline_parallel_degree > 1:
         config = _size_microbatches(config, str(microbatches), problems)
     # A check that involves a rejected key saw the default in its place.
-    problems += [each for each in config_problems(config) if not any(key in each for key in rejected)]
+    problems += [
+        each for each in config_problems(config) if not any(key in each for key in rejected)
+    ]
     if problems:
         raise ConfigError(*problems)
     return config
@@ -50,7 +52,11 @@ def to_toml(config: Config) -> str:
 
 def shipped_configs() -> dict[str, Path]:
     package = Path(__file__).parents[1]  # a wheel has them inside the package, a checkout beside it
-    folder = next(each for each in (package / "train_configs", package.parent / "train_configs") if each.is_dir())
+    folder = next(
+        each
+        for each in (package / "train_configs", package.parent / "train_configs")
+        if each.is_dir()
+    )
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
@@ -71,7 +77,11 @@ def _read_file(path: Path) -> list[tuple[str, Any]]:
         return [
             pair
             for key, value in table.items()
-            for pair in (flatten(f"{prefix}{key}.", value) if isinstance(value, dict) else [(prefix + key, value)])
+            for pair in (
+                flatten(f"{prefix}{key}.", value)
+                if isinstance(value, dict)
+                else [(prefix + key, value)]
+            )
         ]
 
     try:
@@ -82,7 +92,9 @@ def _read_file(path: Path) -> list[tuple[str, Any]]:
         raise ConfigError(f"{path} cannot be read: {error}") from None
     except tomli.TOMLDecodeError as error:
         line = text.split("\n")[error.lineno - 1][:200]  # its repr shows invisible characters
-        raise ConfigError(f"{path} cannot be read as TOML: {error}. Correct the line {line!r}.") from None
+        raise ConfigError(
+            f"{path} cannot be read as TOML: {error}. Correct the line {line!r}."
+        ) from None
     if not pairs:
         logger.warning("%s is empty, so every key that no flag sets has its default.", path)
     return pairs
@@ -99,11 +111,15 @@ def _parse_flags(argv: list[str], problems: list[str]) -> list[tuple[str, Any]]:
             section, _, key = name.rpartition(".")
             if key.startswith("no_") and f"{section}.{key[3:]}" in _KNOWN:
                 if equals:
-                    problems.append(f"{word} cannot take a value. Use --{section}.{key[3:]}={value}, or no value.")
+                    problems.append(
+                        f"{word} cannot take a value. Use --{section}.{key[3:]}={value}, or no value."
+                    )
                 name, values = f"{section}.{key[3:]}", ["false"]
             words[name] = values  # a repeated flag overrides, as launch scripts expect
         elif values is None:
-            problems.append(f'"{word}" is not a flag. Flags look like --section.key value or --job.config_file FILE.')
+            problems.append(
+                f'"{word}" is not a flag. Flags look like --section.key value or --job.config_file FILE.'
+            )
         else:
             values.append(word)
     return [(name, _flag_value(name, values, problems)) for name, values in words.items()]
@@ -154,7 +170,9 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
 
     def put(key: str, value: Any, written: str) -> None:
         if key in table and _meaning(key, table[key]) != _meaning(key, value):
-            problems.append(f"{origin[key]} and {written} both set {key}, and disagree. Remove one.")
+            problems.append(
+                f"{origin[key]} and {written} both set {key}, and disagree. Remove one."
+            )
         table[key], origin[key] = value, written
 
     for name, value in pairs:
@@ -181,7 +199,11 @@ def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
 
 def _nearest_key(key: str) -> str:
     # The same key in another section, or the whole of one that was cut short, as torchtitan once allowed.
-    elsewhere = [each for each in FIELDS if each.endswith("." + key.rpartition(".")[2]) or each.startswith(key)]
+    elsewhere = [
+        each
+        for each in FIELDS
+        if each.endswith("." + key.rpartition(".")[2]) or each.startswith(key)
+    ]
     return (
         did_you_mean(key, elsewhere)
         or (f" Did you mean {either(elsewhere)}?" if elsewhere else "")
@@ -202,9 +224,16 @@ def _resolve_float8(table: Table, flags: Table) -> None:
 
     if table.get("float8.enable") is None or (asked(flags) and "float8.enable" not in flags):
         table["float8.enable"] = asked(table)
-        tuned = [key for key in table if key.startswith("float8.") and key in FIELDS and _as(bool, table[key]) is True]
+        tuned = [
+            key
+            for key in table
+            if key.startswith("float8.") and key in FIELDS and _as(bool, table[key]) is True
+        ]
         if tuned and not asked(table):
-            logger.warning("Float8 is off, so %s does nothing. Turn it on with --float8.enable.", " or ".join(tuned))
+            logger.warning(
+                "Float8 is off, so %s does nothing. Turn it on with --float8.enable.",
+                " or ".join(tuned),
+            )
     if _as(bool, table["float8.enable"]) is True and not table.get("float8.recipe_name"):
         table["float8.recipe_name"] = "tensorwise"
     if _converts_to_float8(table):
@@ -219,9 +248,12 @@ def _drop_foreign_keys(table: Table, problems: list[str]) -> None:
         elif key in torchtitan.LACKING:
             value, (harmless, reason) = table.pop(key), torchtitan.LACKING[key]
             if not any(
-                _as(type(each), value.lower() if isinstance(value, str) else value) == each for each in harmless
+                _as(type(each), value.lower() if isinstance(value, str) else value) == each
+                for each in harmless
             ):
-                problems.append(f"{key} = {show(value)} is not supported: {reason}. Remove the key.")
+                problems.append(
+                    f"{key} = {show(value)} is not supported: {reason}. Remove the key."
+                )
 
 
 def _validate(table: Table, problems: list[str]) -> tuple[Config, set[str]]:
@@ -247,7 +279,11 @@ def _validate(table: Table, problems: list[str]) -> tuple[Config, set[str]]:
 
 
 def _describe(key: str, value: Any, message: str) -> str:
-    choices = [each for each in alternatives(FIELDS[key].annotation) if isinstance(each, str)] if key in FIELDS else []
+    choices = (
+        [each for each in alternatives(FIELDS[key].annotation) if isinstance(each, str)]
+        if key in FIELDS
+        else []
+    )
     if choices:
         return f"{key} = {show(value)} is not a choice.{did_you_mean(str(value), choices)} Use {either(choices)}."
     reason = message.removeprefix("Value error, ").replace("Input should", "it should")
@@ -255,11 +291,19 @@ def _describe(key: str, value: Any, message: str) -> str:
 
 
 def _size_microbatches(config: Config, count: str, problems: list[str]) -> Config:
-    batch, size = config.training.local_batch_size, config.parallelism.pipeline_parallel_microbatch_size
+    batch, size = (
+        config.training.local_batch_size,
+        config.parallelism.pipeline_parallel_microbatch_size,
+    )
     written = f"{torchtitan.MICROBATCH_COUNT} = {count}"
     if not count.isdecimal() or int(count) == 0 or batch % int(count):
         problems.append(f"{written} must divide training.local_batch_size = {batch}.")
         return config
-    if "pipeline_parallel_microbatch_size" in config.parallelism.model_fields_set and size * int(count) != batch:
-        problems.append(f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. Remove one.")
+    if (
+        "pipeline_parallel_microbatch_size" in config.parallelism.model_fields_set
+        and size * int(count) != batch
+    ):
+        problems.append(
+            f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. Remove one."
+        )
     return config.replace({_MICROBATCH_SIZE: batch // int(count)})

@@ -3,12 +3,23 @@
 import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+)
 
 # In a flag, and in older files, a list is a comma-separated string.
 Names = Annotated[
     list[str],
-    BeforeValidator(lambda v: [name.strip() for name in v.split(",") if name.strip()] if isinstance(v, str) else v),
+    BeforeValidator(
+        lambda v: (
+            [name.strip() for name in v.split(",") if name.strip()] if isinstance(v, str) else v
+        )
+    ),
 ]
 # Neither TOML nor --key=~/x goes through a shell, and a folder named "~" is a trap.
 Folder = Annotated[str, AfterValidator(os.path.expanduser)]
@@ -38,7 +49,11 @@ def alternatives(annotation: Any) -> list[Any]:
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        frozen=True,
     )
 
     @field_validator("*", mode="before")
@@ -46,9 +61,18 @@ class Section(BaseModel):
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
         admitted = alternatives(cls.model_fields[str(info.field_name)].annotation)
         if isinstance(value, bool) and bool not in admitted:
-            raise ValueError("it is not a switch, and needs a value")  # pydantic would read true as 1
+            raise ValueError(
+                "it is not a switch, and needs a value"
+            )  # pydantic would read true as 1
         if value == "" and type(None) in admitted:  # TOML has no null
             return None
         if isinstance(value, str):  # choices match in any letter case
-            return next((each for each in admitted if isinstance(each, str) and each.lower() == value.lower()), value)
+            return next(
+                (
+                    each
+                    for each in admitted
+                    if isinstance(each, str) and each.lower() == value.lower()
+                ),
+                value,
+            )
         return value

@@ -7,9 +7,13 @@ from typing import Any
 from titanlite.config.schema import Model
 from titanlite.errors import ConfigError, did_you_mean, either
 
+IGNORE = -1  # the label of a token that carries no loss
+
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes and options that define a model's architecture."""
+
     dim: int
     n_layers: int
     n_heads: int
@@ -26,6 +30,19 @@ class Shape:
     qk_norm: bool = False
     qkv_bias: bool = False
     tie_embeddings: bool = False
+    out_bias: bool = False  # on attention's output projection
+    ffn_bias: bool = False  # on all of the feed-forward layer's projections
+    sliding_window: int | None = None  # how many tokens, itself included, a windowed token sees
+    windowed_layers: tuple[int, ...] = ()  # the layers that use that window
+    rope_type: str = "llama3"  # how rope_scaling_factor is applied: llama3, linear or yarn
+    rope_beta_fast: float = 32.0  # this and the next three are YaRN's
+    rope_beta_slow: float = 1.0
+    rope_truncate: bool = True
+    rope_attention_factor: float = 1.0  # multiplies the cosines and the sines
+
+    def __post_init__(self) -> None:
+        # A checkpoint stores the shape as JSON, which gives a list back.
+        object.__setattr__(self, "windowed_layers", tuple(self.windowed_layers))
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
@@ -47,13 +64,19 @@ class Shape:
 
     @property
     def block_parameters(self) -> int:
-        vectors = 2 * self.dim + self.qk_norm * 2 * self.head_dim + self.qkv_bias * self.linears["attention.qkv"][0]
+        vectors = (
+            2 * self.dim
+            + self.qk_norm * 2 * self.head_dim
+            + self.qkv_bias * self.linears["attention.qkv"][0]
+        )
         return sum(rows * columns for rows, columns in self.linears.values()) + vectors
 
     @property
     def parameters(self) -> int:
         tables = 1 if self.tie_embeddings else 2
-        return self.n_layers * self.block_parameters + self.dim + tables * self.vocab_size * self.dim
+        return (
+            self.n_layers * self.block_parameters + self.dim + tables * self.vocab_size * self.dim
+        )
 
     def block_flops(self, seq_len: int) -> int:
         return 6 * self.block_parameters + 12 * self.n_heads * self.head_dim * seq_len
@@ -63,9 +86,14 @@ class Shape:
         return self.n_layers * self.block_flops(seq_len) + 6 * (self.vocab_size + 1) * self.dim
 
 
-def _family(common: dict[str, Any], flavors: dict[str, tuple[Any, ...]]) -> dict[str, dict[str, Any]]:
+def _family(
+    common: dict[str, Any], flavors: dict[str, tuple[Any, ...]]
+) -> dict[str, dict[str, Any]]:
     columns = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim")
-    return {name: common | dict(zip(columns, row[:5], strict=True)) | row[5] for name, row in flavors.items()}
+    return {
+        name: common | dict(zip(columns, row[:5], strict=True)) | row[5]
+        for name, row in flavors.items()
+    }
 
 
 _TIED: dict[str, Any] = {"tie_embeddings": True}
@@ -102,7 +130,13 @@ PRESETS = {
         },
     ),
     "qwen3": _family(
-        {"vocab_size": 151936, "rope_theta": 1e6, "norm_eps": 1e-6, "qk_norm": True, "head_dim": 128},
+        {
+            "vocab_size": 151936,
+            "rope_theta": 1e6,
+            "norm_eps": 1e-6,
+            "qk_norm": True,
+            "head_dim": 128,
+        },
         {
             "debugmodel": (256, 4, 8, 4, 768, _TIED | {"vocab_size": 2048, "head_dim": 64}),
             "0.6B": (1024, 28, 16, 8, 3072, _TIED),
@@ -118,12 +152,18 @@ PRESETS = {
 
 def shape_overrides(model: Model) -> dict[str, Any]:
     """The shape keys that the config sets."""
-    return {each.name: value for each in fields(Shape) if (value := getattr(model, each.name, None)) is not None}
+    return {
+        each.name: value
+        for each in fields(Shape)
+        if (value := getattr(model, each.name, None)) is not None
+    }
 
 
 def model_shape(model: Model) -> Shape:
     flavors = PRESETS[model.name]
-    preset = next((each for name, each in flavors.items() if name.lower() == model.flavor.lower()), None)
+    preset = next(
+        (each for name, each in flavors.items() if name.lower() == model.flavor.lower()), None
+    )
     if preset is None:
         raise ConfigError(
             f'model.flavor = "{model.flavor}" is not a {model.name} flavor.{did_you_mean(model.flavor, flavors)} '
@@ -137,11 +177,15 @@ def model_shape(model: Model) -> Shape:
             f"model.n_heads = {heads} does not divide model.dim = {dim}. Change one, or set model.head_dim."
         )
     elif keys.setdefault("head_dim", dim // heads) % 2:
-        problems.append(f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even width.")
+        problems.append(
+            f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even width."
+        )
     kv_heads = keys["n_kv_heads"] = keys["n_kv_heads"] or heads
     if heads % kv_heads:
         fitting = either(divisors(heads))
-        problems.append(f"model.n_kv_heads = {kv_heads} does not divide model.n_heads = {heads}. Use {fitting}.")
+        problems.append(
+            f"model.n_kv_heads = {kv_heads} does not divide model.n_heads = {heads}. Use {fitting}."
+        )
     if problems:
         raise ConfigError(*problems)
     return Shape(**keys)

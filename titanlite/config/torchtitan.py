@@ -15,7 +15,9 @@ RENAMED = {
     "training.data_parallel_degree": "parallelism.data_parallel_shard_degree",
     "training.compile": "compile.enable",
     **dict.fromkeys(("training.fp8_linear", "training.enable_fp8_linear"), "float8.enable"),
-    **dict.fromkeys(("training.enable_float8_linear", "float8.enable_float8_linear"), "float8.enable"),
+    **dict.fromkeys(
+        ("training.enable_float8_linear", "float8.enable_float8_linear"), "float8.enable"
+    ),
     "model.attn_mask_type": "model.document_masking",
     "validation.enabled": "validation.enable",
     "training.debug_moe_force_load_balance": "debug.moe_force_load_balance",
@@ -30,7 +32,11 @@ RENAMED = {
     "experimental.custom_model_path": "experimental.custom_import",
     "experimental.custom_args_module": "job.custom_config_module",
     **_moved("training", "debug", "seed deterministic"),
-    **_moved("training", "float8", "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp"),
+    **_moved(
+        "training",
+        "float8",
+        "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp",
+    ),
     **_moved(
         "training",
         "parallelism",
@@ -65,9 +71,13 @@ RENAMED_VALUES: dict[str, dict[str, Any]] = {
     "training.fp8_linear": {"dynamic": True, "": False},
     "model.attn_mask_type": {"causal": False, "block_causal": True},
     "model.name": {"llama": "llama3"},
-    "float8.recipe_name": {"all_axiswise": "rowwise", "lw_axiswise_with_gw_hp": "rowwise_with_gw_hp"},
+    "float8.recipe_name": {
+        "all_axiswise": "rowwise",
+        "lw_axiswise_with_gw_hp": "rowwise_with_gw_hp",
+    },
     "parallelism.pipeline_parallel_schedule": dict.fromkeys(
-        ("interleaved_1f1b", "flexible_interleaved_1f1b", "flexibleinterleaved1f1b"), "Interleaved1F1B"
+        ("interleaved_1f1b", "flexible_interleaved_1f1b", "flexibleinterleaved1f1b"),
+        "Interleaved1F1B",
     ),
 }
 RENAMED_CONVERTERS = {"quantize.linear.float8": "float8"}
@@ -85,7 +95,10 @@ IGNORED: dict[str, str] = {
     **_each("optimizer.implementation optimizer.fused", "the optimizer is always fused"),
     "model.use_flex_attn": "the mask decides which attention kernel runs",
     "debug.deterministic_warn_only": "a kernel without a deterministic form is an error",
-    **_each("parallelism.disable_loss_parallel training.enable_loss_parallel", "the full logits never exist"),
+    **_each(
+        "parallelism.disable_loss_parallel training.enable_loss_parallel",
+        "the full logits never exist",
+    ),
     **_each(
         "parallelism.context_parallel_rotate_method parallelism.context_parallel_load_balancer",
         "context parallelism exchanges heads, which balances the work",
@@ -128,14 +141,35 @@ IGNORED: dict[str, str] = {
 
 # Features that titanlite lacks: the values that leave each off, and what to say about any other.
 LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
-    "model.norm_type": (("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"), "Llama and Qwen use RMSNorm"),
-    "optimizer.early_step_in_backward": ((False,), "clipping needs the whole gradient before any update"),
-    "training.dtype": (("float32",), "weights stay in float32; optimizer.moment_dtype saves memory instead"),
-    "training.data_parallel_type": (("fsdp",), "give parallelism.data_parallel_replicate_degree a number instead"),
-    "checkpoint.interval_type": (("steps",), "the interval is in steps; see also training.time_limit_minutes"),
-    "checkpoint.create_seed_checkpoint": ((False,), "every layout starts from the same weights without one"),
+    "model.norm_type": (
+        ("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"),
+        "Llama and Qwen use RMSNorm",
+    ),
+    "optimizer.early_step_in_backward": (
+        (False,),
+        "clipping needs the whole gradient before any update",
+    ),
+    "training.dtype": (
+        ("float32",),
+        "weights stay in float32; optimizer.moment_dtype saves memory instead",
+    ),
+    "training.data_parallel_type": (
+        ("fsdp",),
+        "give parallelism.data_parallel_replicate_degree a number instead",
+    ),
+    "checkpoint.interval_type": (
+        ("steps",),
+        "the interval is in steps; see also training.time_limit_minutes",
+    ),
+    "checkpoint.create_seed_checkpoint": (
+        (False,),
+        "every layout starts from the same weights without one",
+    ),
     "checkpoint.initial_load_in_hf_quantized": ((False,), "quantized weights cannot be loaded"),
-    "parallelism.enable_compiled_autograd": ((False,), "compile.enable compiles backward block by block"),
+    "parallelism.enable_compiled_autograd": (
+        (False,),
+        "compile.enable compiles backward block by block",
+    ),
     "parallelism.pipeline_parallel_schedule_csv": (("",), "choose a pipeline_parallel_schedule"),
     "memory_estimation.enable": ((False,), "use `titanlite plan`"),
     "comm.mode": (("default",), "use `titanlite verify`"),
@@ -146,7 +180,10 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
         ((1,), "the models are dense"),
     ),
     "debug.moe_force_load_balance": ((False,), "the models are dense"),
-    **_each("quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns", (([], ""), "the models are dense")),
+    **_each(
+        "quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns",
+        (([], ""), "the models are dense"),
+    ),
     **_each(
         "float8.scaling_type_input float8.scaling_type_weight float8.scaling_type_grad_output",
         (
@@ -162,13 +199,17 @@ MICROBATCH_COUNT = "experimental.pipeline_parallel_microbatches"
 LOAD_IN_HF = "checkpoint.initial_load_in_hf"
 KEYS = {*RENAMED, *INVERTED, *IGNORED, *LACKING, MICROBATCH_COUNT, LOAD_IN_HF}
 
-_SCHEDULE, _SHARDS = "parallelism.pipeline_parallel_schedule", "parallelism.data_parallel_shard_degree"
+_SCHEDULE, _SHARDS = (
+    "parallelism.pipeline_parallel_schedule",
+    "parallelism.data_parallel_shard_degree",
+)
 _LACKING_SCHEDULES = ("loopedbfs", "dualpipev", "pipelineschedulesingle", "pipelineschedulemulti")
 # Flavors that are one of ours with some keys set.
 _FLAVORS: dict[str, dict[str, Any]] = {
     **_each("llama3/8b_flex llama3/8b_varlen", {"flavor": "8B", "document_masking": True}),
     **_each(
-        "llama3/debugmodel_flex_attn llama3/debugmodel_varlen_attn", {"flavor": "debugmodel", "document_masking": True}
+        "llama3/debugmodel_flex_attn llama3/debugmodel_varlen_attn",
+        {"flavor": "debugmodel", "document_masking": True},
     ),
     "llama2/271m": {"flavor": "7B", "dim": 1024, "n_layers": 16, "n_heads": 8, "ffn_dim": 2816},
     "llama2/1b": {"flavor": "7B", "dim": 2048, "n_layers": 18, "n_heads": 16, "ffn_dim": 5632},
@@ -186,18 +227,27 @@ def translate(table: dict[str, Any], problems: list[str]) -> None:
         del table["model.flavor"]
         table |= {f"model.{key}": value for key, value in keys.items()} | table
     # Until 0.2.0 the vocabulary was the tokenizer's, and the one that the debug files name is larger than the flavor's.
-    if text("model.tokenizer_path").endswith("test_tiktoken.model") and not table.get("checkpoint.initial_load_path"):
+    if text("model.tokenizer_path").endswith("test_tiktoken.model") and not table.get(
+        "checkpoint.initial_load_path"
+    ):
         table.setdefault("model.vocab_size", 2256)
     if text("training.dataset") == "c4_mini":
         table.setdefault("training.dataset_path", "torchtitan/datasets/c4_mini")
     if text("training.data_parallel_type") == "ddp" and text(_SHARDS).isdecimal():
         del table["training.data_parallel_type"]
         table |= {"parallelism.data_parallel_replicate_degree": table[_SHARDS], _SHARDS: 1}
-    if text(_SCHEDULE) in _LACKING_SCHEDULES and text("parallelism.pipeline_parallel_degree", 1) == "1":
+    if (
+        text(_SCHEDULE) in _LACKING_SCHEDULES
+        and text("parallelism.pipeline_parallel_degree", 1) == "1"
+    ):
         del table[_SCHEDULE]
     if not isinstance(in_hf := table.pop(LOAD_IN_HF, False), bool):
         problems.append(f'{LOAD_IN_HF} = "{in_hf}" is not valid: it should be true or false.')
     elif in_hf and not table.get("checkpoint.initial_load_path"):
-        table["checkpoint.initial_load_path"] = table.get("model.tokenizer_path")  # the weights lie with the assets
+        table["checkpoint.initial_load_path"] = table.get(
+            "model.tokenizer_path"
+        )  # the weights lie with the assets
         if not table["checkpoint.initial_load_path"]:
-            problems.append(f"{LOAD_IN_HF} = true names no model. Set checkpoint.initial_load_path.")
+            problems.append(
+                f"{LOAD_IN_HF} = true names no model. Set checkpoint.initial_load_path."
+            )

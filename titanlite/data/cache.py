@@ -43,11 +43,15 @@ class Cache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "titanlite")
         self.folder = (Path(folder) if folder else default).expanduser().absolute() / f"v{VERSION}"
 
-    def once(self, key: str, make: Callable[[], Any], usable: Callable[[Any], bool] = lambda _: True) -> Any:
+    def once(
+        self, key: str, make: Callable[[], Any], usable: Callable[[Any], bool] = lambda _: True
+    ) -> Any:
         entry = self.folder / f"{key}.json"
 
         def stored() -> Any:
-            with contextlib.suppress(FileNotFoundError, ValueError, ConfigError):  # what is damaged is made again
+            with contextlib.suppress(
+                FileNotFoundError, ValueError, ConfigError
+            ):  # what is damaged is made again
                 value = json.loads(entry.read_bytes())
                 return value if usable(value) else None
 
@@ -71,15 +75,21 @@ class Cache:
         try:
             return lock.acquire(timeout=5)
         except Timeout:
-            logger.info("Waiting for another process, which is preparing the same data in %s.", self.folder)
+            logger.info(
+                "Waiting for another process, which is preparing the same data in %s.", self.folder
+            )
             return lock.acquire()
 
     def checked(self, path: str) -> Shard:
         """A token file, read through only the first time."""
-        found = self.once(digest("check", _stamps([path])), lambda: dataclasses.asdict(scan_shard(path)))
+        found = self.once(
+            digest("check", _stamps([path])), lambda: dataclasses.asdict(scan_shard(path))
+        )
         return Shard(**found | {"path": path})
 
-    def shard(self, key: str, dtype: np.dtype, make: Callable[[Counts], Iterable[np.ndarray]]) -> tuple[Shard, Counts]:
+    def shard(
+        self, key: str, dtype: np.dtype, make: Callable[[Counts], Iterable[np.ndarray]]
+    ) -> tuple[Shard, Counts]:
         path = self.folder / f"{key}.npy"
 
         def build() -> dict[str, Any]:
@@ -90,13 +100,19 @@ class Cache:
                 write_shard(file, make(counts), dtype)
             return {"sha256": self.checked(str(path)).sha256, "counts": dataclasses.asdict(counts)}
 
-        entry = self.once(key, build, lambda entry: self.checked(str(path)).sha256 == entry["sha256"])
+        entry = self.once(
+            key, build, lambda entry: self.checked(str(path)).sha256 == entry["sha256"]
+        )
         return self.checked(str(path)), Counts(**entry["counts"])
 
-    def tokenized(self, name: str, files: list[File], column: str, tokenizer: Tokenizer) -> tuple[list[Shard], Counts]:
+    def tokenized(
+        self, name: str, files: list[File], column: str, tokenizer: Tokenizer
+    ) -> tuple[list[Shard], Counts]:
         with contextlib.closing(_Progress(name, sum(file.size for file in files))) as progress:
             built = [self._tokenize(group, column, tokenizer, progress) for group in _groups(files)]
-        total = Counts(sum(counts.documents for _, counts in built), sum(counts.blank for _, counts in built))
+        total = Counts(
+            sum(counts.documents for _, counts in built), sum(counts.blank for _, counts in built)
+        )
         return [shard for shard, _ in built], total
 
     def _tokenize(
@@ -105,7 +121,9 @@ class Cache:
         # The key is the content, so a copy needs no new tokens. The stamps save reading that content at every start.
         paths, read = [file.name for file in files], 0
         stamps = _stamps(paths)
-        content = self.once(digest("content", stamps), lambda: digest([_sha256(path) for path in paths]))
+        content = self.once(
+            digest("content", stamps), lambda: digest([_sha256(path) for path in paths])
+        )
         opened: IO[bytes]
 
         def documents(counts: Counts) -> Iterator[str]:
@@ -119,12 +137,18 @@ class Cache:
                         yield text
                 read += file.size
             if _stamps(paths) != stamps:
-                raise ConfigError(f"{progress.name} changed while it was being read. Start again when it is whole.")
+                raise ConfigError(
+                    f"{progress.name} changed while it was being read. Start again when it is whole."
+                )
 
         def make(counts: Counts) -> Iterator[np.ndarray]:
-            return pack_in_batches(tokenizer, documents(counts), lambda x: progress.show(x * (read + opened.tell())))
+            return pack_in_batches(
+                tokenizer, documents(counts), lambda x: progress.show(x * (read + opened.tell()))
+            )
 
-        key = digest("tokens", content, [file.kind for file in files], column, tokenizer.fingerprint)
+        key = digest(
+            "tokens", content, [file.kind for file in files], column, tokenizer.fingerprint
+        )
         result = self.shard(key, token_dtype(tokenizer), make)
         progress.done += sum(file.size for file in files)
         return result
@@ -132,7 +156,9 @@ class Cache:
 
 @contextlib.contextmanager
 def _publishing(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")  # unique, in case locks do not span nodes
+    partial = path.with_name(
+        f"{path.name}.{uuid.uuid4().hex}.partial"
+    )  # unique, in case locks do not span nodes
     try:
         with partial.open("wb") as file:
             yield file
@@ -146,7 +172,9 @@ def _publishing(path: Path) -> Iterator[IO[bytes]]:
 def _stamps(paths: list[str]) -> list[tuple[str, int, int, int]]:
     # ctime too, since `cp -p` and rsync can change a file and keep its size and mtime.
     stats = {os.path.abspath(path): os.stat(path) for path in paths}
-    return [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()]
+    return [
+        (path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()
+    ]
 
 
 def _sha256(path: str) -> str:
@@ -154,7 +182,9 @@ def _sha256(path: str) -> str:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise ConfigError(f"{path} cannot be read ({error.strerror}). Repair that, or leave it out.") from None
+        raise ConfigError(
+            f"{path} cannot be read ({error.strerror}). Repair that, or leave it out."
+        ) from None
 
 
 def _groups(files: Sequence[File]) -> Iterator[list[File]]:
@@ -180,7 +210,9 @@ class _Progress:
             return
         label, done = f"Tokenizing {self.name}", self.done + beyond_done
         if not sys.stderr.isatty():
-            print(f"{label}: {done / self._total:.0%} of {self._total / 1e6:,.0f} MB", file=sys.stderr)
+            print(
+                f"{label}: {done / self._total:.0%} of {self._total / 1e6:,.0f} MB", file=sys.stderr
+            )
             self._due = time.monotonic() + 30
         elif self._bar is None:
             from rich import console, markup, progress

@@ -10,7 +10,7 @@ from titanlite.config.data import Source
 from titanlite.data import sources
 from titanlite.data.cache import Cache
 from titanlite.data.folder import MANIFEST, read_folder
-from titanlite.data.loader import Loader, Part
+from titanlite.data.loader import Loader, OpenedSource
 from titanlite.data.stream import Stream
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.data.tokens import Tokens
@@ -23,7 +23,7 @@ from titanlite.log import logger
 class Corpus:
     config: Config
     tokenizer: Tokenizer
-    parts: Sequence[Part]
+    parts: Sequence[OpenedSource]
     held_out: HeldOut | None
     """None unless validation.enable is set."""
     separator: int | None
@@ -31,22 +31,32 @@ class Corpus:
     def train_loader(self, *, global_batch_size: int, dp_rank: int, dp_size: int) -> Loader:
         for line in self.table(self.config.training.steps * global_batch_size):
             logger.info("%s", line)
-        return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size)
+        return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size, self.separator)
 
     def table(self, samples: int | None = None) -> list[str]:
         """Each source's size, and how often a run of this many sequences goes through it."""
         rows = [["data", "share", "documents", "blank", "tokens", "epochs"]]
         for part in self.parts:
             share = part.weight / sum(each.weight for each in self.parts)
-            counts = [f"{n:,}" for n in dataclasses.astuple(part.counts)] if part.counts else ["-", "-"]
+            counts = (
+                [f"{n:,}" for n in dataclasses.astuple(part.counts)] if part.counts else ["-", "-"]
+            )
             size = ["streamed", "-"]
             if isinstance(part.content, Tokens):
                 windows = (len(part.content) - 1) // self.config.training.seq_len
                 epochs = (samples or 0) * share / windows
-                size = [f"{len(part.content):,}", f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"]
+                size = [
+                    f"{len(part.content):,}",
+                    f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}",
+                ]
             rows.append([part.name, f"{share:.1%}", *counts, *size])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][: 6 if samples else 5]
-        return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][
+            : 6 if samples else 5
+        ]
+        return [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
+        ]
 
 
 def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpus:
@@ -56,7 +66,11 @@ def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpu
     parts = [_side(part, config, held_out=False) for part in whole]
     seq_len = config.training.seq_len
     for part in parts:
-        size = len(part.content) if isinstance(part.content, Tokens) else part.content.count_tokens(seq_len + 1)
+        size = (
+            len(part.content)
+            if isinstance(part.content, Tokens)
+            else part.content.count_tokens(seq_len + 1)
+        )
         if size <= seq_len:
             raise ConfigError(
                 f"{part.name} has {size:,} tokens to train on, and one sample of training.seq_len = "
@@ -65,7 +79,10 @@ def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpu
     if not config.validation.enable:
         return Corpus(config, tokenizer, parts, None, _separator(parts, config))
     if validation and (shared := _shared_files(validation, config)):
-        logger.warning("%s is in both the training and the validation data, so it is not held out.", min(shared))
+        logger.warning(
+            "%s is in both the training and the validation data, so it is not held out.",
+            min(shared),
+        )
     held = _open_held_out(config, tokenizer, vocab_size, whole)
     separator = _separator([*parts, *held], config)
     return Corpus(config, tokenizer, parts, HeldOut(held, config, separator), separator)
@@ -77,20 +94,34 @@ def open_validation(config: Config, tokenizer: Tokenizer, *, vocab_size: int) ->
     return HeldOut(parts, config, _separator(parts, config))
 
 
-def _open_held_out(config: Config, tokenizer: Tokenizer, vocab_size: int, training: list[Part]) -> list[Part]:
+def _open_held_out(
+    config: Config, tokenizer: Tokenizer, vocab_size: int, training: list[OpenedSource]
+) -> list[OpenedSource]:
     if source := sources.validation_source(config):
         return [_open(source, config, tokenizer, vocab_size, "validation")]
-    return [_side(part, config, held_out=True) for part in training or _open_training(config, tokenizer, vocab_size)]
+    return [
+        _side(part, config, held_out=True)
+        for part in training or _open_training(config, tokenizer, vocab_size)
+    ]
 
 
-def _open_training(config: Config, tokenizer: Tokenizer, vocab_size: int) -> list[Part]:
-    return [_open(source, config, tokenizer, vocab_size, "train") for source in sources.training_sources(config)]
+def _open_training(config: Config, tokenizer: Tokenizer, vocab_size: int) -> list[OpenedSource]:
+    return [
+        _open(source, config, tokenizer, vocab_size, "train")
+        for source in sources.training_sources(config)
+    ]
 
 
-def _open(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int, default_split: str) -> Part:
+def _open(
+    source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int, default_split: str
+) -> OpenedSource:
     name, column, cache = source.path, str(source.text_column), Cache(config.data.cache_folder)
     folder = Path(name).expanduser()
-    files = [] if (folder / MANIFEST).is_file() else sources.files_of(source, default_split, cache, config.data.retries)
+    files = (
+        []
+        if (folder / MANIFEST).is_file()
+        else sources.files_of(source, default_split, cache, config.data.retries)
+    )
     if files and files[0].kind == ".npy":
         shards = [cache.checked(file.name) for file in files]
         for shard in shards:
@@ -99,32 +130,48 @@ def _open(source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int,
                     f"{shard.path} holds the token id {shard.low if shard.low < 0 else shard.high}, and the model's "
                     f"ids run from 0 to {vocab_size - 1}. Raise model.vocab_size, or use this model's token files."
                 )
-        return Part(name, source.weight, Tokens(shards), None, config.data.separator_id)
+        return OpenedSource(name, source.weight, Tokens(shards), None, config.data.separator_id)
     if tokenizer.vocab_size > vocab_size:
         raise ConfigError(
             f'The tokenizer "{config.model.tokenizer}" has {tokenizer.vocab_size:,} ids, and the model\'s vocabulary '
             f"only {vocab_size:,}. Set model.vocab_size to at least {tokenizer.vocab_size}."
         )
     if sources.is_remote(source):
-        return Part(
-            name, source.weight, Stream(name, files, column, tokenizer), tokenizer.fingerprint, tokenizer.eos_id
+        return OpenedSource(
+            name,
+            source.weight,
+            Stream(name, files, column, tokenizer),
+            tokenizer.fingerprint,
+            tokenizer.eos_id,
         )
-    shards, counts = cache.tokenized(name, files, column, tokenizer) if files else read_folder(folder, tokenizer, cache)
+    shards, counts = (
+        cache.tokenized(name, files, column, tokenizer)
+        if files
+        else read_folder(folder, tokenizer, cache)
+    )
     if not counts.documents:
-        raise ConfigError(f"{name} has no text: it is empty, or every row is blank. Check the path and text_column.")
-    return Part(name, source.weight, Tokens(shards), tokenizer.fingerprint, tokenizer.eos_id, counts)
+        raise ConfigError(
+            f"{name} has no text: it is empty, or every row is blank. Check the path and text_column."
+        )
+    return OpenedSource(
+        name, source.weight, Tokens(shards), tokenizer.fingerprint, tokenizer.eos_id, counts
+    )
 
 
-def _side(part: Part, config: Config, held_out: bool) -> Part:
+def _side(part: OpenedSource, config: Config, held_out: bool) -> OpenedSource:
     """Local data holds out its end. A stream has no known end, and holds out documents by a hash of their text."""
     fraction, content = config.validation.fraction, part.content
     if isinstance(content, Stream):
-        return dataclasses.replace(part, content=dataclasses.replace(content, fraction=fraction, held_out=held_out))
+        return dataclasses.replace(
+            part, content=dataclasses.replace(content, fraction=fraction, held_out=held_out)
+        )
     cut = len(content) - math.floor(len(content) * fraction + 0.5)
-    return dataclasses.replace(part, content=Tokens(content.shards, *((cut, None) if held_out else (0, cut))))
+    return dataclasses.replace(
+        part, content=Tokens(content.shards, *((cut, None) if held_out else (0, cut)))
+    )
 
 
-def _separator(parts: Sequence[Part], config: Config) -> int | None:
+def _separator(parts: Sequence[OpenedSource], config: Config) -> int | None:
     separators = {part.separator for part in parts}
     separator = separators.pop() if len(separators) == 1 else None
     if separator is None and config.model.document_masking:

@@ -14,14 +14,19 @@ FORMAT = 1
 MANIFEST = "titanlite_tokens.json"
 
 
-def write_folder(folder: Path, shards: Sequence[Shard], counts: Counts, tokenizer: Tokenizer) -> None:
+def write_folder(
+    folder: Path, shards: Sequence[Shard], counts: Counts, tokenizer: Tokenizer
+) -> None:
     names = [f"{number:05d}.npy" for number in range(len(shards))]
     manifest = {
         "format": FORMAT,
         "tokenizer": tokenizer.fingerprint,
         "documents": counts.documents,
         "blank": counts.blank,
-        "shards": [{"file": name, "sha256": shard.sha256} for name, shard in zip(names, shards, strict=True)],
+        "shards": [
+            {"file": name, "sha256": shard.sha256}
+            for name, shard in zip(names, shards, strict=True)
+        ],
     }
     folder.mkdir(parents=True, exist_ok=True)
     # The manifest goes first. Without it, half a copy would pass for a folder of plain .npy files.
@@ -48,4 +53,6 @@ def read_folder(folder: Path, tokenizer: Tokenizer, cache: Cache) -> tuple[list[
                 raise ValueError(f"{entry['file']} does not match its checksum")
         return shards, Counts(manifest["documents"], manifest["blank"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"The token folder {folder} is damaged ({error}). Copy or tokenize it again.") from None
+        raise ConfigError(
+            f"The token folder {folder} is damaged ({error}). Copy or tokenize it again."
+        ) from None

@@ -19,7 +19,10 @@ FIRST_WAIT_SECONDS = 0.5
 
 def could_be_id(name: str) -> bool:
     """A name under an existing folder is a mistyped path, and is not sent to the Hub."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name.partition("/")[0]).exists()
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+        and not Path(name.partition("/")[0]).exists()
+    )
 
 
 @contextlib.contextmanager
@@ -53,7 +56,9 @@ def dataset_commit(repo: str, revision: str | None) -> str:
         return str(HfApi().dataset_info(repo, revision=revision, expand=["sha"], timeout=60).sha)
 
 
-def dataset_files(repo: str, commit: str, subset: str | None, split: str) -> list[tuple[str, int, str]]:
+def dataset_files(
+    repo: str, commit: str, subset: str | None, split: str
+) -> list[tuple[str, int, str]]:
     """The name, size and content id of each file. `datasets` knows how a repository declares subsets and splits."""
     import datasets
     from huggingface_hub import HfApi
@@ -67,15 +72,21 @@ def dataset_files(repo: str, commit: str, subset: str | None, split: str) -> lis
         entries = [
             entry
             for folder in {posixpath.dirname(name) for name in names}
-            for entry in HfApi().list_repo_tree(repo, folder or None, revision=commit, repo_type="dataset")
+            for entry in HfApi().list_repo_tree(
+                repo, folder or None, revision=commit, repo_type="dataset"
+            )
         ]
     if not names:
-        raise ConfigError(f'The dataset "{repo}" has no split "{split}". It has: {", ".join(map(str, splits))}.')
+        raise ConfigError(
+            f'The dataset "{repo}" has no split "{split}". It has: {", ".join(map(str, splits))}.'
+        )
     found = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
     return [(name, found[name].size, found[name].blob_id) for name in sorted(names)]
 
 
-def open_dataset_file(repo: str, commit: str, name: str, size: int, retries: int) -> io.BufferedReader:
+def open_dataset_file(
+    repo: str, commit: str, name: str, size: int, retries: int
+) -> io.BufferedReader:
     from huggingface_hub import hf_hub_url
 
     url = hf_hub_url(repo, name, repo_type="dataset", revision=commit)
@@ -122,7 +133,13 @@ class _RemoteFile(io.RawIOBase):
             except Exception as error:  # requests or httpx, by the release of huggingface_hub
                 fault = f"{type(error).__name__}: {error}"
             if attempt < self._retries:
-                logger.warning("Reading %s failed (%s). Retry %d of %d.", self._url, fault, attempt + 1, self._retries)
+                logger.warning(
+                    "Reading %s failed (%s). Retry %d of %d.",
+                    self._url,
+                    fault,
+                    attempt + 1,
+                    self._retries,
+                )
                 pause(FIRST_WAIT_SECONDS * 2 ** min(attempt, 5))
         raise RunError(
             f"{self._url} could not be read after data.retries = {self._retries} retries ({fault}). "

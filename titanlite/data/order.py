@@ -58,7 +58,9 @@ class Mixture:
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
-        self._shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact)]
+        self._shares = [
+            (weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact)
+        ]
 
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` come from each source."""

@@ -26,10 +26,14 @@ def pack(tokenizer: Tokenizer, documents: Iterable[str]) -> np.ndarray:
 
 
 def pack_in_batches(
-    tokenizer: Tokenizer, documents: Iterable[str], on_batch: Callable[[float], None] = lambda _: None
+    tokenizer: Tokenizer,
+    documents: Iterable[str],
+    on_batch: Callable[[float], None] = lambda _: None,
 ) -> Iterator[np.ndarray]:
     """The same tokens in bounded memory. `on_batch` hears what share of the text read so far has been passed on."""
-    with ThreadPoolExecutor(2) as pool:  # two batches at once keep the cores busy while Python reads
+    with ThreadPoolExecutor(
+        2
+    ) as pool:  # two batches at once keep the cores busy while Python reads
         pending: deque[Future[np.ndarray]] = deque()
         batch, cost, read, passed = [], 0, 0, 0
         for text in documents:
@@ -50,9 +54,13 @@ def pack_in_batches(
 
 def _encode(tokenizer: Tokenizer, pieces: list[Piece]) -> np.ndarray:
     dtype = token_dtype(tokenizer)
-    start, end, nothing = (np.array(ids, dtype) for ids in (tokenizer.start_ids, [tokenizer.eos_id], []))
+    start, end, nothing = (
+        np.array(ids, dtype) for ids in (tokenizer.start_ids, [tokenizer.eos_id], [])
+    )
     parts: list[Ids] = [nothing]
-    for (_, first, last), ids in zip(pieces, tokenizer.encode_batch([piece[0] for piece in pieces]), strict=True):
+    for (_, first, last), ids in zip(
+        pieces, tokenizer.encode_batch([piece[0] for piece in pieces]), strict=True
+    ):
         parts += (start if first else nothing, np.asarray(ids, dtype), end if last else nothing)
     return np.concatenate(parts)
 
@@ -60,7 +68,9 @@ def _encode(tokenizer: Tokenizer, pieces: list[Piece]) -> np.ndarray:
 def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[Piece]:
     """A long document in parts: whole, it would use one core, and tokenizer.json needs over 100 bytes a character."""
     start = 0
-    while len(text) - start > 2 * PIECE_CHARS and (cut := _harmless_cut(tokenizer, text, start + PIECE_CHARS)):
+    while len(text) - start > 2 * PIECE_CHARS and (
+        cut := _harmless_cut(tokenizer, text, start + PIECE_CHARS)
+    ):
         yield text[start : cut[0]], start == 0, False
         start = cut[1]
     yield text[start:], start == 0, True
@@ -72,7 +82,9 @@ def _harmless_cut(tokenizer: Tokenizer, text: str, after: int) -> tuple[int, int
         low, high = max(0, gap.start() - 256), gap.end() + 256
         # The gap goes to the right, or to the left, or nowhere for a tokenizer that puts a space before any text.
         for end, start in ((gap.start(), gap.start()), (gap.end(), gap.end()), gap.span()):
-            whole, left, right = tokenizer.encode_batch([text[low:high], text[low:end], text[start:high]])
+            whole, left, right = tokenizer.encode_batch(
+                [text[low:high], text[low:end], text[start:high]]
+            )
             if np.array_equal(whole, np.concatenate([left, right])):
                 return end, start
     return None

@@ -52,14 +52,18 @@ class File:
 def kind_of(name: str) -> str | None:
     """The extension that tells the format, if it is one that can be read."""
     stem = name.lower().removesuffix(_compression(name))
-    return ".npy" if name.lower().endswith(".npy") else next(filter(stem.endswith, TEXT_KINDS), None)
+    return (
+        ".npy" if name.lower().endswith(".npy") else next(filter(stem.endswith, TEXT_KINDS), None)
+    )
 
 
 def _compression(name: str) -> str:
     return next(filter(name.lower().endswith, DECOMPRESSORS), "")
 
 
-def read_rows(file: File, column: str, start: int = 0, part: int = 0, parts: int = 1) -> Iterator[str | None]:
+def read_rows(
+    file: File, column: str, start: int = 0, part: int = 0, parts: int = 1
+) -> Iterator[str | None]:
     """The text of each row, or None where it is blank: of one of `parts` even shares, less its first `start` rows."""
     try:
         with file.open() as raw:
@@ -83,7 +87,9 @@ def read_rows(file: File, column: str, start: int = 0, part: int = 0, parts: int
     except ConfigError as error:
         raise ConfigError(f"{file.name}: {error}") from None
     except Exception as error:  # every decompressor and parser has classes of its own
-        raise ConfigError(f"{file.name} cannot be read ({error}). Repair the file, or leave it out.") from None
+        raise ConfigError(
+            f"{file.name} cannot be read ({error}). Repair the file, or leave it out."
+        ) from None
 
 
 def _utf8(stream: Any) -> IO[str]:
@@ -100,7 +106,9 @@ def _document(value: object, column: str, row: int) -> str | None:
             f'row {row} has {value!r:.60} in "{column}", which is not text. Set text_column to a column of strings.'
         )
     if len(value) > MAX_DOCUMENT_CHARS:
-        raise ConfigError(f"document {row} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it.")
+        raise ConfigError(
+            f"document {row} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
+        )
     return value if value and not value.isspace() else None
 
 
@@ -126,13 +134,20 @@ def _txt(text: Any, column: str) -> Iterable[object]:
 
 def _csv(text: Any, column: str) -> Iterable[object]:
     csv.field_size_limit(MAX_DOCUMENT_CHARS)
-    above, first = next(((n, line) for n, line in enumerate(text, 1) if line.strip(",;\t \n")), (0, None))
+    above, first = next(
+        ((n, line) for n, line in enumerate(text, 1) if line.strip(",;\t \n")), (0, None)
+    )
     if first is None:
         return
     headers = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
-    delimiter = max(headers, key=lambda mark: (len(_spellings(column, headers[mark])), len(headers[mark])))
+    delimiter = max(
+        headers, key=lambda mark: (len(_spellings(column, headers[mark])), len(headers[mark]))
+    )
     header = headers[delimiter]
-    index, spaced = header.index(_choose(column, header)), {name[:1] for name in header[1:]} == {" "}
+    index, spaced = (
+        header.index(_choose(column, header)),
+        {name[:1] for name in header[1:]} == {" "},
+    )
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for row in reader:
@@ -163,7 +178,9 @@ def _json(text: Any, column: str) -> Iterable[object]:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise ConfigError(f"row {row} has half of a \\u surrogate pair. Repair or remove it.") from None
+                raise ConfigError(
+                    f"row {row} has half of a \\u surrogate pair. Repair or remove it."
+                ) from None
         if row == 10_000 and seen:
             _choose(column, list(seen))
         yield value
@@ -187,18 +204,24 @@ def _json_records(text: IO[str]) -> Iterator[object]:
                     f"{where} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
                 ) from None
             # No JSON token spans lines, so only a fault in the last line can be the end of the chunk.
-            if "\n" not in buffer[error.pos :].rstrip() and (more := text.read(JSON_CHUNK_CHARS + len(buffer) - at)):
+            if "\n" not in buffer[error.pos :].rstrip() and (
+                more := text.read(JSON_CHUNK_CHARS + len(buffer) - at)
+            ):
                 buffer, at, lines = buffer[at:] + more, 0, lines + buffer.count("\n", 0, at)
                 continue
             if buffer[start:].rstrip() != ("]" if array else ""):
-                raise ConfigError(f"{where} is not valid JSON ({error.msg}). Repair or remove it.") from None
+                raise ConfigError(
+                    f"{where} is not valid JSON ({error.msg}). Repair or remove it."
+                ) from None
             yield from blanks
             return
         yield from blanks
         yield record
 
 
-def _parquet(stream: IO[bytes], column: str, start: int, part: int, parts: int) -> Iterator[tuple[int, object]]:
+def _parquet(
+    stream: IO[bytes], column: str, start: int, part: int, parts: int
+) -> Iterator[tuple[int, object]]:
     """A share is a run of rows, so that only its own row groups are read."""
     from pyarrow.parquet import ParquetFile
 
@@ -209,7 +232,9 @@ def _parquet(stream: IO[bytes], column: str, start: int, part: int, parts: int) 
     for group in range(table.num_row_groups):
         first, end = end, end + table.metadata.row_group(group).num_rows
         if max(low, first) < min(high, end):
-            batches = table.iter_batches(256, row_groups=[group], columns=[column], use_threads=False)
+            batches = table.iter_batches(
+                256, row_groups=[group], columns=[column], use_threads=False
+            )
             values = (value for batch in batches for value in batch.column(0).to_pylist())
             yield from islice(enumerate(values, first + 1), max(0, low - first), high - first)
 
@@ -217,8 +242,12 @@ def _parquet(stream: IO[bytes], column: str, start: int, part: int, parts: int) 
 def _arrow(stream: Any, column: str) -> Iterable[object]:
     from pyarrow import ipc
 
-    indexed = stream.peek(6).startswith(b"ARROW1")  # Feather; `datasets` writes the other, streaming format
-    reader = (ipc.open_file if indexed else ipc.open_stream)(stream, options=ipc.IpcReadOptions(use_threads=False))
+    indexed = stream.peek(6).startswith(
+        b"ARROW1"
+    )  # Feather; `datasets` writes the other, streaming format
+    reader = (ipc.open_file if indexed else ipc.open_stream)(
+        stream, options=ipc.IpcReadOptions(use_threads=False)
+    )
     batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
     column = _choose(column, reader.schema.names)
     return (value for batch in batches for value in batch.column(column).to_pylist())

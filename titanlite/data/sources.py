@@ -28,7 +28,9 @@ _FORMATS = f"Text is read from {either(TEXT_KINDS)}, plain or as {either(DECOMPR
 def training_sources(config: Config) -> list[Source]:
     training, data = config.training, config.data
     if not data.sources:
-        only = Source(path=training.dataset, subset=data.subset, split=data.split, revision=data.revision)
+        only = Source(
+            path=training.dataset, subset=data.subset, split=data.split, revision=data.revision
+        )
         return [_expand(only, training.dataset_path, "training", data.text_column)]
     if training.dataset != "sample" or training.dataset_path:
         raise ConfigError(
@@ -36,17 +38,25 @@ def training_sources(config: Config) -> list[Source]:
             "training data. Remove one."
         )
     if data.subset or data.split or data.revision:
-        raise ConfigError("data.subset, split and revision are for training.dataset. Set them in [[data.sources]].")
+        raise ConfigError(
+            "data.subset, split and revision are for training.dataset. Set them in [[data.sources]]."
+        )
     return [_expand(source, None, "training", data.text_column) for source in data.sources]
 
 
 def validation_source(config: Config) -> Source | None:
     """None means the held-out fraction of the training sources."""
     validation, training, data = config.validation, config.training, config.data
-    name = validation.dataset or validation.dataset_path or (training.dataset if validation.split else None)
+    name = (
+        validation.dataset
+        or validation.dataset_path
+        or (training.dataset if validation.split else None)
+    )
     if validation.fraction:
         if name:
-            raise ConfigError(f'validation.fraction and the dataset "{name}" both give validation data. Remove one.')
+            raise ConfigError(
+                f'validation.fraction and the dataset "{name}" both give validation data. Remove one.'
+            )
         return None
     if name is None and not data.sources and not training.dataset_path:
         name = {"sample": "sample", "c4": "c4_validation"}.get(training.dataset)
@@ -63,14 +73,24 @@ def validation_source(config: Config) -> Source | None:
         split=validation.split,
         revision=validation.revision or (data.revision if same else None),
     )
-    return _expand(source, validation.dataset_path if validation.dataset else None, "validation", data.text_column)
+    return _expand(
+        source,
+        validation.dataset_path if validation.dataset else None,
+        "validation",
+        data.text_column,
+    )
 
 
 def _expand(source: Source, location: str | None, section: str, column: str) -> Source:
     """Replace a preset's name by its place, and fill in the text column."""
-    name, changes = source.path, {"path": location or source.path, "text_column": source.text_column or column}
+    name, changes = (
+        source.path,
+        {"path": location or source.path, "text_column": source.text_column or column},
+    )
     if location and not re.fullmatch(r"[\w-]+", name):
-        raise ConfigError(f'{section}.dataset = "{name}" and {section}.dataset_path both give a place. Remove one.')
+        raise ConfigError(
+            f'{section}.dataset = "{name}" and {section}.dataset_path both give a place. Remove one.'
+        )
     if name == "c4_test" and not location:
         changes["path"] = "tests/assets/c4_test"  # where a torchtitan checkout has it
         if not os.path.isdir(changes["path"]):
@@ -80,8 +100,13 @@ def _expand(source: Source, location: str | None, section: str, column: str) -> 
             )
     elif name in _C4_SPLITS:
         subset, split = source.subset or "en", source.split or _C4_SPLITS[name]
-        if location and not hub.could_be_id(location):  # a copy of the repository holds every subset and split
-            patterns = [f"{glob.escape(os.path.expanduser(location))}/{sub}c4-{split}.*" for sub in (f"{subset}/", "")]
+        if location and not hub.could_be_id(
+            location
+        ):  # a copy of the repository holds every subset and split
+            patterns = [
+                f"{glob.escape(os.path.expanduser(location))}/{sub}c4-{split}.*"
+                for sub in (f"{subset}/", "")
+            ]
             changes["path"] = next(filter(glob.glob, patterns), location)
             return source.model_copy(update=changes | {"subset": None, "split": None})
         changes |= {"path": location or "allenai/c4", "subset": subset, "split": split}
@@ -99,9 +124,13 @@ def files_of(source: Source, default_split: str, cache: Cache, retries: int) -> 
     commit = hub.dataset_commit(repo, source.revision)
     key = digest("listing", repo, commit, source.subset, split)
     files = []
-    for name, size, content_id in cache.once(key, lambda: hub.dataset_files(repo, commit, source.subset, split)):
+    for name, size, content_id in cache.once(
+        key, lambda: hub.dataset_files(repo, commit, source.subset, split)
+    ):
         if (kind := kind_of(name)) is None or kind == ".npy":
-            raise ConfigError(f"{repo} holds {name}, which cannot be streamed. Convert it to {either(TEXT_KINDS)}.")
+            raise ConfigError(
+                f"{repo} holds {name}, which cannot be streamed. Convert it to {either(TEXT_KINDS)}."
+            )
         opener = functools.partial(hub.open_dataset_file, repo, commit, name, size, retries)
         files.append(File(f"{repo}/{name}", size, kind, opener, content_id))
     return files
@@ -122,11 +151,19 @@ def _local_files(source: Source) -> list[File]:
             f'The dataset "{source.path}" matches no file.{did_you_mean(path, near)} Give a file, a folder, a glob, '
             "a Hub id such as allenai/c4, or sample."
         )
-    kinds = {name: kind for name in names if (kind := kind_of(name)) and not _NOT_DATA.fullmatch(Path(name).name)}
+    kinds = {
+        name: kind
+        for name in names
+        if (kind := kind_of(name)) and not _NOT_DATA.fullmatch(Path(name).name)
+    }
     left_out = _some(name for name in names if name not in kinds)
     if not kinds:
-        raise ConfigError(f'The dataset "{source.path}" has no file to read; it has {left_out or "none"}. {_FORMATS}')
-    if ".npy" in kinds.values() and (texts := _some(name for name in kinds if kinds[name] != ".npy")):
+        raise ConfigError(
+            f'The dataset "{source.path}" has no file to read; it has {left_out or "none"}. {_FORMATS}'
+        )
+    if ".npy" in kinds.values() and (
+        texts := _some(name for name in kinds if kinds[name] != ".npy")
+    ):
         raise ConfigError(
             f'The dataset "{source.path}" has both .npy token files and text ({texts}). Choose one kind with a glob, '
             "or list each under [[data.sources]]."
@@ -147,7 +184,9 @@ def matching(name: str) -> list[str]:
 
 def _local(path: str, kind: str) -> File:
     if not os.path.isfile(path):
-        raise ConfigError(f"{path} is a broken link, or not a regular file. Repair it, or leave it out.")
+        raise ConfigError(
+            f"{path} is a broken link, or not a regular file. Repair it, or leave it out."
+        )
     return File(path, os.path.getsize(path), kind, lambda: open(path, "rb"))
 
 
@@ -160,11 +199,25 @@ def _sample(held_out: bool) -> list[File]:
     """The standard library's sources, less the parts that only some installations have."""
     root, paths = Path(sysconfig.get_path("stdlib")), []
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [each for each in subfolders if each.isidentifier() and "test" not in each.split("_")]
+        subfolders[:] = [
+            each for each in subfolders if each.isidentifier() and "test" not in each.split("_")
+        ]
         subfolders[:] = [each for each in subfolders if each not in ("tests", "__pycache__")]
-        paths += [Path(folder, name) for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
-    files = [_local(str(path), ".txt") for path in sorted(paths) if path.is_file() and path.stat().st_size]
+        paths += [
+            Path(folder, name)
+            for name in names
+            if name.endswith(".py") and not name.startswith("_sysconfig")
+        ]
+    files = [
+        _local(str(path), ".txt")
+        for path in sorted(paths)
+        if path.is_file() and path.stat().st_size
+    ]
     # Eight short modules, about 20 kB, which a CPU scores in seconds. The codecs are near copies of each other.
-    short = [file for file in files if 1500 < file.size < 3500 and Path(file.name).parent.name != "encodings"]
+    short = [
+        file
+        for file in files
+        if 1500 < file.size < 3500 and Path(file.name).parent.name != "encodings"
+    ]
     chosen = sorted(short, key=lambda file: digest(os.path.relpath(file.name, root)))[:8]
     return [file for file in files if (file in chosen) == held_out]

@@ -25,7 +25,9 @@ def merge_states(states: Sequence[State]) -> State:
     merged = copy.deepcopy(states[0])
     for state in states[1:]:
         if shared(state) != shared(merged):
-            raise RunError("The ranks differ in their data or their place in it. Give every node the same files.")
+            raise RunError(
+                "The ranks differ in their data or their place in it. Give every node the same files."
+            )
         for into, source in zip(merged["sources"], state["sources"], strict=True):
             into["places"] |= copy.deepcopy(source["places"])
     return merged
@@ -34,10 +36,14 @@ def merge_states(states: Sequence[State]) -> State:
 def resume(saved: State, fresh: State, global_batch_size: int, allow_changes: bool) -> State:
     """Where to go on from. `fresh` is the state that this config has before its first batch."""
     if saved.get("format") != FORMAT:
-        raise ConfigError(f"The saved data position has format {saved.get('format')}, not {FORMAT}. Upgrade titanlite.")
+        raise ConfigError(
+            f"The saved data position has format {saved.get('format')}, not {FORMAT}. Upgrade titanlite."
+        )
     for source in saved["sources"]:
         if len(source["places"]) != source["lanes"]:
-            raise ConfigError(f"The saved position lacks lanes of {source['name']}. Merge the states of all ranks.")
+            raise ConfigError(
+                f"The saved position lacks lanes of {source['name']}. Merge the states of all ranks."
+            )
     changes = list(_changes(saved, fresh, global_batch_size))
     if not changes:
         return copy.deepcopy(saved)
@@ -50,14 +56,24 @@ def resume(saved: State, fresh: State, global_batch_size: int, allow_changes: bo
     given = Mixture([source["weight"] for source in saved["sources"]]).counts(saved["samples"])
     unclaimed = list(zip(saved["sources"], given, strict=True))
     for source in state["sources"]:
-        old, count = next((pair for pair in unclaimed if pair[0]["fingerprint"] == source["fingerprint"]), (None, 0))
-        same_order = saved["debug.seed"] == fresh["debug.seed"] and saved["data.shuffle"] == fresh["data.shuffle"]
+        old, count = next(
+            (pair for pair in unclaimed if pair[0]["fingerprint"] == source["fingerprint"]),
+            (None, 0),
+        )
+        same_order = (
+            saved["debug.seed"] == fresh["debug.seed"]
+            and saved["data.shuffle"] == fresh["data.shuffle"]
+        )
         if old is None or (old["lanes"] and (global_batch_size % old["lanes"] or not same_order)):
             outcomes.append(f"{source['name']} starts from its beginning")
             continue
         unclaimed.remove((old, count))
         tokens = (old["start"] + count) * saved["training.seq_len"]
-        source |= {"start": -(-tokens // fresh["training.seq_len"]), "lanes": old["lanes"], "places": old["places"]}
+        source |= {
+            "start": -(-tokens // fresh["training.seq_len"]),
+            "lanes": old["lanes"],
+            "places": old["places"],
+        }
         outcomes.append(f"{source['name']} goes on after {tokens:,} tokens")
     logger.warning("Since the checkpoint, %s. So %s.", "; ".join(changes), ", and ".join(outcomes))
     return state

@@ -20,7 +20,9 @@ from titanlite.log import logger
 
 BLOCK_ROWS = 256  # shuffled and tokenized together; saved positions count in these
 
-Place = tuple[int, int, int]  # files that the lane has finished, block in its next one, token in that block
+Place = tuple[
+    int, int, int
+]  # files that the lane has finished, block in its next one, token in that block
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,22 @@ class Stream:
     @property
     def fingerprint(self) -> str:
         content = [file.content_id for file in self.files]
-        return digest(content, self.column, self.tokenizer.fingerprint, self.fraction, self.held_out)
+        return digest(
+            content, self.column, self.tokenizer.fingerprint, self.fraction, self.held_out
+        )
 
     def keeps(self, text: str) -> bool:
-        return (self.fraction > 0 and zlib.crc32(text.encode()) < self.fraction * 2**32) == self.held_out
+        return (
+            self.fraction > 0 and zlib.crc32(text.encode()) < self.fraction * 2**32
+        ) == self.held_out
 
     def documents(self) -> Iterator[str]:
-        return (text for file in self.files for text in read_rows(file, self.column) if text and self.keeps(text))
+        return (
+            text
+            for file in self.files
+            for text in read_rows(file, self.column)
+            if text and self.keeps(text)
+        )
 
     def count_tokens(self, enough: int) -> int:
         count = 0
@@ -53,7 +64,9 @@ class Stream:
 
 
 class Lane:
-    def __init__(self, stream: Stream, lane: int, lanes: int, key: int | None, place: Place) -> None:
+    def __init__(
+        self, stream: Stream, lane: int, lanes: int, key: int | None, place: Place
+    ) -> None:
         self._stream, self._lane, self._lanes, self._key = stream, lane, lanes, key
         self._entry, self._block, self._at = place
         self._blocks = self._read_blocks(self._entry, self._block)
@@ -77,11 +90,16 @@ class Lane:
                 return
             (self._entry, self._block, self._tokens), self._at = next(self._blocks), 0
 
-    def _read_blocks(self, first_entry: int, first_block: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    def _read_blocks(
+        self, first_entry: int, first_block: int
+    ) -> Iterator[tuple[int, int, np.ndarray]]:
         stream, key = self._stream, self._key
         for entry in itertools.count(first_entry):
             epoch, index, part, parts = deal(entry, self._lane, self._lanes, len(stream.files))
-            file, blank = stream.files[visit(epoch * len(stream.files) + index, len(stream.files), key)], 0
+            file, blank = (
+                stream.files[visit(epoch * len(stream.files) + index, len(stream.files), key)],
+                0,
+            )
             rows = read_rows(file, stream.column, first_block * BLOCK_ROWS, part, parts)
             for block in itertools.count(first_block):
                 pause()

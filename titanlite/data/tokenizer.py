@@ -78,11 +78,15 @@ class SentencePieceTokenizer(Tokenizer):
         from sentencepiece import SentencePieceProcessor
 
         self.backend = SentencePieceProcessor()
-        self.backend.load_from_serialized_proto(self._read(path))  # the constructor would accept an empty file
+        self.backend.load_from_serialized_proto(
+            self._read(path)
+        )  # the constructor would accept an empty file
         self.vocab_size, self.eos_id = self.backend.vocab_size(), self.backend.eos_id()
         self.bos_id = self.backend.bos_id() if self.backend.bos_id() >= 0 else None
         if self.eos_id < 0:
-            raise ConfigError(f"{path} has no end-of-sequence piece to end documents with. Train it with an eos_id.")
+            raise ConfigError(
+                f"{path} has no end-of-sequence piece to end documents with. Train it with an eos_id."
+            )
         with contextlib.suppress(RuntimeError):
             # Only a unigram model can do this. It breaks ties by the rounding of a score summed over the whole text.
             self.backend.nbest_encode("a", nbest_size=2)
@@ -105,7 +109,12 @@ class TiktokenTokenizer(Tokenizer):
     SPECIAL = (
         *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
         *("finetune_right_pad_id", "reserved_special_token_2", "start_header_id", "end_header_id"),
-        *("eom_id", "eot_id", "python_tag", *(f"reserved_special_token_{n}" for n in range(3, 248))),
+        *(
+            "eom_id",
+            "eot_id",
+            "python_tag",
+            *(f"reserved_special_token_{n}" for n in range(3, 248)),
+        ),
     )
 
     def __init__(self, path: Path) -> None:
@@ -113,25 +122,42 @@ class TiktokenTokenizer(Tokenizer):
 
         # tiktoken's own loader caches by path, and would miss a changed file.
         words = self._read(path).split()
-        self.ranks = {base64.b64decode(token): int(rank) for token, rank in zip(words[::2], words[1::2], strict=True)}
+        self.ranks = {
+            base64.b64decode(token): int(rank)
+            for token, rank in zip(words[::2], words[1::2], strict=True)
+        }
         count = len(self.ranks)
         every_byte = all(bytes([each]) in self.ranks for each in range(256))
         if count > 128_000 or not every_byte or sorted(self.ranks.values()) != list(range(count)):
-            raise ConfigError(f"{path} is a tiktoken file, but not of Llama 3's kind. Use the model's tokenizer.json.")
+            raise ConfigError(
+                f"{path} is a tiktoken file, but not of Llama 3's kind. Use the model's tokenizer.json."
+            )
         self.special_tokens = {f"<|{name}|>": count + i for i, name in enumerate(self.SPECIAL)}
         self.backend = Encoding(
-            path.name, pat_str=self.PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_tokens
+            path.name,
+            pat_str=self.PATTERN,
+            mergeable_ranks=self.ranks,
+            special_tokens=self.special_tokens,
         )
         self.vocab_size, self.bos_id, self.eos_id = count + len(self.SPECIAL), count, count + 1
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        with ThreadPoolExecutor(cores()) as pool:  # as in tiktoken's batch call, which would make lists
+        with ThreadPoolExecutor(
+            cores()
+        ) as pool:  # as in tiktoken's batch call, which would make lists
             return list(pool.map(self._encode, texts))
 
     def _encode(self, text: str) -> np.ndarray:
         step = 400_000  # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut
-        cuts = [0, *(at for at in range(step, len(text), step) if text[at - step : at].isspace()), len(text)]
-        parts = [self.backend.encode_to_numpy(text[low:high], disallowed_special=()) for low, high in pairwise(cuts)]
+        cuts = [
+            0,
+            *(at for at in range(step, len(text), step) if text[at - step : at].isspace()),
+            len(text),
+        ]
+        parts = [
+            self.backend.encode_to_numpy(text[low:high], disallowed_special=())
+            for low, high in pairwise(cuts)
+        ]
         return np.concatenate(parts)
 
     def _decode(self, ids: list[int]) -> str:
@@ -149,8 +175,14 @@ class JsonTokenizer(Tokenizer):
         self.backend.no_padding()
         vocabulary = self.backend.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
-        self.files += tuple(path.with_name(name) for name in SETTINGS_FILES if path.with_name(name).is_file())
-        settings = {key: value for file in self.files[1:] for key, value in json.loads(file.read_bytes()).items()}
+        self.files += tuple(
+            path.with_name(name) for name in SETTINGS_FILES if path.with_name(name).is_file()
+        )
+        settings = {
+            key: value
+            for file in self.files[1:]
+            for key, value in json.loads(file.read_bytes()).items()
+        }
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
 
         def find(key: str, *usual: str) -> int | None:
@@ -158,7 +190,9 @@ class JsonTokenizer(Tokenizer):
             return vocabulary.get(token["content"] if isinstance(token, dict) else token)
 
         self.bos_id = find("bos_token", "<|begin_of_text|>", "<s>", "<bos>", "[BOS]")
-        eos_id = find("eos_token", "<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+        eos_id = find(
+            "eos_token", "<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]"
+        )
         if eos_id is None:
             raise ConfigError(
                 f"{path} has no known token to end documents with. Name one of its tokens in a tokenizer_config.json "
@@ -167,7 +201,9 @@ class JsonTokenizer(Tokenizer):
         self.eos_id = eos_id
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -201,16 +237,24 @@ def _find(name: str) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        if slip or not hub.could_be_id(name) or path.suffix.lower() in (".json", ".model", ".tiktoken"):
+        if (
+            slip
+            or not hub.could_be_id(name)
+            or path.suffix.lower() in (".json", ".model", ".tiktoken")
+        ):
             raise ConfigError(
                 f'model.tokenizer_path = "{name}" does not exist.{slip} '
                 "Give bytes, a tokenizer's file or folder, or a Hub id such as Qwen/Qwen3-0.6B."
             )
-        path = hub.model_files(name, [*MODEL_FILES, *SETTINGS_FILES], f'model.tokenizer_path = "{name}"')
+        path = hub.model_files(
+            name, [*MODEL_FILES, *SETTINGS_FILES], f'model.tokenizer_path = "{name}"'
+        )
     for each in MODEL_FILES:
         if (path / each).is_file():
             return path / each
     others = [each for each in path.iterdir() if each.is_file() and each.name not in SETTINGS_FILES]
     if len(others) == 1:  # a vocabulary under a name of the user's own
         return others[0]
-    raise ConfigError(f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.')
+    raise ConfigError(
+        f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.'
+    )

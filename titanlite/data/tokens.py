@@ -37,7 +37,9 @@ class Shard:
 def write_shard(file: IO[bytes], chunks: Iterable[np.ndarray], dtype: np.dtype) -> None:
     def write_header(count: int) -> None:  # numpy pads it to one length for every count
         file.seek(0)
-        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": (count,)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": dtype.str, "fortran_order": False, "shape": (count,)}
+        )
 
     write_header(0)
     write_header(sum(file.write(chunk.tobytes()) for chunk in chunks) // dtype.itemsize)
@@ -45,7 +47,9 @@ def write_shard(file: IO[bytes], chunks: Iterable[np.ndarray], dtype: np.dtype) 
 
 def scan_shard(path: str) -> Shard:
     try:
-        array = np.lib.format.open_memmap(path, mode="r")  # for the header, and a check of the file's length
+        array = np.lib.format.open_memmap(
+            path, mode="r"
+        )  # for the header, and a check of the file's length
     except (ValueError, OSError, EOFError) as error:
         raise ConfigError(
             f"{path} is not a whole .npy file of token ids ({error}). Write it with numpy.save."
@@ -88,7 +92,9 @@ class Tokens:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest([(shard.dtype, shard.sha256) for shard in self.shards], self._start, self._stop)
+        return digest(
+            [(shard.dtype, shard.sha256) for shard in self.shards], self._start, self._stop
+        )
 
     def read(self, start: int, out: np.ndarray) -> None:
         """Fill `out` from token `start` on, as far as there are tokens."""
@@ -99,10 +105,14 @@ class Tokens:
             width = int(shard.dtype[2:])
             try:
                 file = self._open(shard.path)
-                data = os.pread(file.number, count * width, shard.offset + (at - self._starts[index]) * width)
+                data = os.pread(
+                    file.number, count * width, shard.offset + (at - self._starts[index]) * width
+                )
                 if len(data) < count * width:
                     raise OSError("it has become shorter")
             except OSError as error:
-                raise RunError(f"{shard.path} can no longer be read ({error}). Restore it, then resume.") from None
+                raise RunError(
+                    f"{shard.path} can no longer be read ({error}). Restore it, then resume."
+                ) from None
             out[filled : filled + count] = np.frombuffer(data, shard.dtype)
             at, filled = at + count, filled + count

@@ -21,7 +21,9 @@ def train_vocabulary(config: Config, size: int) -> bytes:
 
     lines, model = list(_lines(config)), io.BytesIO()
     if not lines:
-        raise ConfigError("The training data has no text to learn a vocabulary from. Check the path and text_column.")
+        raise ConfigError(
+            "The training data has no text to learn a vocabulary from. Check the path and text_column."
+        )
     try:
         SentencePieceTrainer.train(
             sentence_iterator=iter(lines),
@@ -38,7 +40,9 @@ def train_vocabulary(config: Config, size: int) -> bytes:
         )
     except (RuntimeError, ValueError) as error:
         reason = str(error).rpartition("] ")[2].partition(" Increase")[0].strip()
-        raise ConfigError(f"--vocab-size {size} does not suit this text: {reason} Choose another size.") from None
+        raise ConfigError(
+            f"--vocab-size {size} does not suit this text: {reason} Choose another size."
+        ) from None
     return model.getvalue()
 
 
@@ -48,10 +52,14 @@ def _lines(config: Config) -> Iterator[str]:
     for source in mixture:
         files = sources.files_of(source, "train", cache, config.data.retries)
         if files[0].kind == ".npy":
-            raise ConfigError(f"{source.path} holds token ids, and a vocabulary is learnt from text. Name the text.")
+            raise ConfigError(
+                f"{source.path} holds token ids, and a vocabulary is learnt from text. Name the text."
+            )
         left = int(MAX_CHARS * source.weight / sum(each.weight for each in mixture))
         shuffled = (files[permute(i, len(files), config.debug.seed)] for i in range(len(files)))
-        for text in (text for file in shuffled for text in read_rows(file, str(source.text_column)) if text):
+        for text in (
+            text for file in shuffled for text in read_rows(file, str(source.text_column)) if text
+        ):
             yield from _LINE.findall(text[:left])
             if (left := left - len(text)) <= 0:
                 break

@@ -34,7 +34,9 @@ def apply_float8(
         emulate=emulate,
         enable_fsdp_float8_all_gather=settings.enable_fsdp_float8_all_gather and fsdp,
     )
-    convert_to_float8_training(model, config=recipe, module_filter_fn=lambda _, name: name in layers)
+    convert_to_float8_training(
+        model, config=recipe, module_filter_fn=lambda _, name: name in layers
+    )
     if settings.head and model.head is not None:
         model.head.kernels = Float8Kernels(emulate)
 
@@ -45,7 +47,10 @@ def is_float8(module: nn.Module) -> bool:
 
 def communicates_in_float8(module: Any) -> bool:
     """One scale for a whole tensor serves every matmul that uses it, so only tensorwise layers can cast early."""
-    return is_float8(module) and module.config.cast_config_weight.scaling_granularity.value == "tensorwise"
+    return (
+        is_float8(module)
+        and module.config.cast_config_weight.scaling_granularity.value == "tensorwise"
+    )
 
 
 def float8_styles(mesh: DeviceMesh) -> tuple[Any, Any]:

@@ -41,9 +41,20 @@ def measuring_health(parts: list[Decoder], world: World) -> Iterator[dict[str, f
         yield tags
     for name, row in zip(names, world.max(table).tolist(), strict=True):
         for role, values in zip(ROLES, row, strict=True):
-            tags |= {f"float8_{what}/{name}.{role}": x for what, x in zip(MEASURES, values, strict=True) if not x < 0}
-    worst = [max((tag for tag in tags if what in tag), key=tags.__getitem__, default=None) for what in MEASURES]
-    found = [f"{tags[tag]:.2%} {tag.removeprefix('float8_').replace('/', ' in ')}" for tag in worst if tag]
+            tags |= {
+                f"float8_{what}/{name}.{role}": x
+                for what, x in zip(MEASURES, values, strict=True)
+                if not x < 0
+            }
+    worst = [
+        max((tag for tag in tags if what in tag), key=tags.__getitem__, default=None)
+        for what in MEASURES
+    ]
+    found = [
+        f"{tags[tag]:.2%} {tag.removeprefix('float8_').replace('/', ' in ')}"
+        for tag in worst
+        if tag
+    ]
     logger.info("Float8 health, at worst: %s.", "; ".join(found) or "no block has a float8 layer")
 
 
@@ -51,29 +62,39 @@ def cast_losses(exact: Tensor, rounded: Tensor) -> Tensor:
     """The share of the non-zero values that became zero, and the norm of the error over that of the tensor."""
     present = exact != 0
     underflow = (present & (rounded == 0)).sum() / present.sum().clamp(min=1)
-    return torch.stack([underflow, (rounded - exact).norm() / exact.float().norm().clamp(min=1e-30)])
+    return torch.stack(
+        [underflow, (rounded - exact).norm() / exact.float().norm().clamp(min=1e-30)]
+    )
 
 
 def _record(layer: nn.Module, row: Tensor, role: str, tensor: Tensor) -> None:
     from titanlite.shims.float8 import round_trip
 
     if tensor.numel():
-        row[ROLES.index(role)] = cast_losses(tensor.detach(), round_trip(tensor.detach(), layer, role))
+        row[ROLES.index(role)] = cast_losses(
+            tensor.detach(), round_trip(tensor.detach(), layer, role)
+        )
 
 
-def _await_gradient(pending: list[dict[nn.Module, Tensor]], block: Block, inputs: Any, output: Tensor) -> None:
+def _await_gradient(
+    pending: list[dict[nn.Module, Tensor]], block: Block, inputs: Any, output: Tensor
+) -> None:
     if pending:  # FSDP's hook came first, so the weights are gathered when this one runs
         output.register_hook(partial(_replay, block, pending.pop(), inputs[0].detach(), inputs[1]))
 
 
-def _replay(block: Block, rows: dict[nn.Module, Tensor], x: Tensor, context: Context, gradient: Tensor) -> None:
+def _replay(
+    block: Block, rows: dict[nn.Module, Tensor], x: Tensor, context: Context, gradient: Tensor
+) -> None:
     def before(layer: nn.Module, inputs: Any) -> None:
         _record(layer, rows[layer], "input", inputs[0])
 
     def after(layer: nn.Module, inputs: Any, output: Tensor) -> None:
         output.register_hook(partial(_record, layer, rows[layer], "grad_output"))
 
-    if not isinstance(context.mask, Tensor):  # uncompiled, a block-sparse mask would take every score's memory
+    if not isinstance(
+        context.mask, Tensor
+    ):  # uncompiled, a block-sparse mask would take every score's memory
         context = copy.copy(context)
         context.mask = None
     with contextlib.ExitStack() as hooks, torch.enable_grad():

@@ -31,22 +31,32 @@ def local_size(shape: Shape, kind: str, tensor_degree: int) -> tuple[int, int]:
 def choose_layers(config: Config, shape: Shape, layout: Layout) -> dict[str, str | None]:
     """For each linear layer of the blocks, why it stays in high precision; None if it is converted."""
     float8 = config.float8
-    filters = [each for each in float8.filter_fqns if each != AUTO_FILTER and each not in HEAD_NAMES]
+    filters = [
+        each for each in float8.filter_fqns if each != AUTO_FILTER and each not in HEAD_NAMES
+    ]
     reasons: dict[str, str | None] = {}
     unused, problems = set(filters), set()
     for layer in range(shape.n_layers):
         for kind, parts in PARTS.items():
             rows, columns = local_size(shape, kind, layout.tensor)
-            matched = {each for each in filters if any(each in f"layers.{layer}.{name}" for name in (kind, *parts))}
+            matched = {
+                each
+                for each in filters
+                if any(each in f"layers.{layer}.{name}" for name in (kind, *parts))
+            }
             unused -= matched
             reason = None
             if matched:
                 reason = "filtered"
             elif rows % 16 or columns % 16:
                 reason = f"{rows} x {columns} is not a multiple of 16"
-            elif AUTO_FILTER in float8.filter_fqns and too_small(str(float8.recipe_name), rows, columns):
+            elif AUTO_FILTER in float8.filter_fqns and too_small(
+                str(float8.recipe_name), rows, columns
+            ):
                 reason = f"{rows} x {columns} is too small to gain"
-            elif float8.enable_fsdp_float8_all_gather and rows % (shards := layout.shard * layout.context):
+            elif float8.enable_fsdp_float8_all_gather and rows % (
+                shards := layout.shard * layout.context
+            ):
                 problems.add(
                     f"float8.enable_fsdp_float8_all_gather needs equal shards, and {shards} ranks do not divide the "
                     f"{rows} rows of {kind}. Turn it off, or change parallelism.data_parallel_shard_degree."
@@ -61,7 +71,9 @@ def choose_layers(config: Config, shape: Shape, layout: Layout) -> dict[str, str
         problems.add(f'float8.head is on, and float8.filter_fqns has "{named.pop()}". Remove one.')
     if all(reasons.values()) and not float8.head:
         why = "; ".join(sorted({str(reason) for reason in reasons.values()}))
-        problems.add(f"float8.enable would convert no layer ({why}). Change float8.filter_fqns, or turn float8 off.")
+        problems.add(
+            f"float8.enable would convert no layer ({why}). Change float8.filter_fqns, or turn float8 off."
+        )
     if problems:
         raise ConfigError(*sorted(problems))
     return reasons
@@ -74,7 +86,9 @@ def describe(reasons: dict[str, str | None], config: Config) -> str:
 
     converted = sum(reason is None for reason in reasons.values())
     kept = [f"{kinds(reason)} ({reason})" for reason in dict.fromkeys(reasons.values()) if reason]
-    head = "The head is in float8 too." if config.float8.head else "The head stays in high precision."
+    head = (
+        "The head is in float8 too." if config.float8.head else "The head stays in high precision."
+    )
     return (
         f"Float8 {config.float8.recipe_name}: converted {converted} of {len(reasons)} linear layers: {kinds(None)}. "
         + (f"Not converted: {'; '.join(kept)}. " if kept else "")

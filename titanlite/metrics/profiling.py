@@ -13,7 +13,9 @@ from titanlite.shims.memory import dump_snapshot, record_allocations
 
 
 @contextlib.contextmanager
-def profiling(config: Config, device: torch.device, rank: int, start_step: int) -> Iterator[Callable[[int], None]]:
+def profiling(
+    config: Config, device: torch.device, rank: int, start_step: int
+) -> Iterator[Callable[[int], None]]:
     """Yields a function to call after each step."""
     settings, now = config.profiling, start_step
     snapshots = settings.enable_memory_snapshot
@@ -38,7 +40,11 @@ def profiling(config: Config, device: torch.device, rank: int, start_step: int) 
 
     def save(profiler: torch.profiler.profile) -> None:
         if now > start_step and now % settings.profile_freq == 0 and not finished:
-            folder = settings.save_traces_folder if settings.enable_profiling else settings.save_memory_snapshot_folder
+            folder = (
+                settings.save_traces_folder
+                if settings.enable_profiling
+                else settings.save_memory_snapshot_folder
+            )
             profiler.export_chrome_trace(str(path(folder, "trace.json")))
 
     def after_step(step: int) -> None:

@@ -39,7 +39,10 @@ class Reporter:
         self._last_step, self._since, self._waited = start_step, time.perf_counter(), 0.0
 
     def is_due(self, step: int) -> bool:
-        return step % self.config.metrics.log_freq == 0 or step in (self.first_step, self.config.training.steps)
+        return step % self.config.metrics.log_freq == 0 or step in (
+            self.first_step,
+            self.config.training.steps,
+        )
 
     @contextlib.contextmanager
     def loading_data(self) -> Iterator[None]:
@@ -58,8 +61,16 @@ class Reporter:
 
     def log_step(self, step: int, result: StepResult, lr: float, tokens_seen: int) -> Record:
         """A collective, and it waits for the device."""
-        loss, grad_norm, worst = result.loss.item(), result.grad_norm.item(), self.world.max(result.local_loss).item()
-        steps, elapsed, total = step - self._last_step, time.perf_counter() - self._since, self.config.training.steps
+        loss, grad_norm, worst = (
+            result.loss.item(),
+            result.grad_norm.item(),
+            self.world.max(result.local_loss).item(),
+        )
+        steps, elapsed, total = (
+            step - self._last_step,
+            time.perf_counter() - self._since,
+            self.config.training.steps,
+        )
         tokens = steps * self.world.layout.global_batch * self.config.training.seq_len
         speed = throughput(tokens / self.world.size / elapsed, self.flops_per_token, self.peak)
         memory = read_memory(self.world.device)
@@ -88,7 +99,11 @@ class Reporter:
         }
         self.write(step, record, tags)
         # The first step includes compiling, and predicts nothing.
-        left = "" if step == self.first_step else f", {timedelta(seconds=round((total - step) * elapsed / steps))} left"
+        left = (
+            ""
+            if step == self.first_step
+            else f", {timedelta(seconds=round((total - step) * elapsed / steps))} left"
+        )
         self._print(
             f"step: {step:2}",
             f"loss: {loss:7.4f}",
@@ -100,7 +115,9 @@ class Reporter:
             f"[{100 * step // total}%{left}]",
         )
         if memory["memory/num_alloc_retries"]:
-            logger.warning("The allocator ran short of memory and had to free its cache, which is slow.")
+            logger.warning(
+                "The allocator ran short of memory and had to free its cache, which is slow."
+            )
             torch.cuda.reset_accumulated_memory_stats()
         self._last_step, self._since, self._waited = step, time.perf_counter(), 0.0
         return record
@@ -109,7 +126,9 @@ class Reporter:
         perplexity = math.inf if loss > 700 else math.exp(loss)
         tags = {"validation_metrics/loss": loss, "validation_metrics/perplexity": perplexity}
         self.write(step, {"val_loss": loss, "val_perplexity": perplexity}, tags)
-        self._print(f"validate step: {step:2}", f"loss: {loss:7.4f}", f"perplexity: {perplexity:,.2f}")
+        self._print(
+            f"validate step: {step:2}", f"loss: {loss:7.4f}", f"perplexity: {perplexity:,.2f}"
+        )
 
     def write(self, step: int, record: Record, tags: Record) -> None:
         for sink in self.sinks:
@@ -121,5 +140,7 @@ class Reporter:
 
     def _print(self, *fields: str) -> None:
         if self.colour:
-            fields = tuple(f"\033[{31 + index % 6}m{field}\033[0m" for index, field in enumerate(fields))
+            fields = tuple(
+                f"\033[{31 + index % 6}m{field}\033[0m" for index, field in enumerate(fields)
+            )
         logger.info("%s", "  ".join(fields))

@@ -35,7 +35,9 @@ class JsonLines:
                 break
             kept += len(line)
         self.file.seek(kept)
-        if later := self.file.read():  # how a run diverged, say, before it went back to a checkpoint
+        if (
+            later := self.file.read()
+        ):  # how a run diverged, say, before it went back to a checkpoint
             with path.with_stem(f"{path.stem}-superseded").open("ab") as superseded:
                 superseded.write(later.rstrip(b"\n") + b"\n")
         self.file.truncate(kept)
@@ -43,7 +45,10 @@ class JsonLines:
     def write(self, step: int, record: Record, tags: Record) -> None:
         if record:
             # JSON has no NaN, which a skipped step can report.
-            finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+            finite = {
+                key: value if value is None or math.isfinite(value) else None
+                for key, value in record.items()
+            }
             self.file.write(json.dumps({"step": step, **finite}).encode() + b"\n")
             self.file.flush()
 
@@ -65,11 +70,15 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         earlier = sorted(folder.glob("[0-9]*-*")) if start_step else []
-        self.writer = SummaryWriter(str(earlier[-1] if earlier else folder / _timestamp()), purge_step=start_step + 1)
+        self.writer = SummaryWriter(
+            str(earlier[-1] if earlier else folder / _timestamp()), purge_step=start_step + 1
+        )
 
     def write(self, step: int, record: Record, tags: Record) -> None:
         for tag, value in tags.items():
-            (self.writer.add_text if isinstance(value, str) else self.writer.add_scalar)(tag, value, step)
+            (self.writer.add_text if isinstance(value, str) else self.writer.add_scalar)(
+                tag, value, step
+            )
         self.writer.flush()
 
     def close(self) -> None:
@@ -81,15 +90,26 @@ class WeightsAndBiases:
         try:
             import wandb
         except ImportError:
-            raise ConfigError("metrics.enable_wandb needs the wandb package. Run: pip install wandb") from None
+            raise ConfigError(
+                "metrics.enable_wandb needs the wandb package. Run: pip install wandb"
+            ) from None
         id_file = folder / "wandb_run_id"
         run_id = id_file.read_text() if start_step and id_file.exists() else None
         try:
-            self.run = wandb.init(dir=folder, id=run_id, resume="allow" if run_id else None, config=config.model_dump())
+            self.run = wandb.init(
+                dir=folder,
+                id=run_id,
+                resume="allow" if run_id else None,
+                config=config.model_dump(),
+            )
         except wandb.Error as error:
-            raise ConfigError(f"metrics.enable_wandb: {error} Log in, or set WANDB_MODE=offline.") from None
+            raise ConfigError(
+                f"metrics.enable_wandb: {error} Log in, or set WANDB_MODE=offline."
+            ) from None
         id_file.write_text(self.run.id)
-        self.run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
+        self.run.define_metric(
+            "*", step_metric="step"
+        )  # its own step cannot go back to a checkpoint's
 
     def write(self, step: int, record: Record, tags: Record) -> None:
         self.run.log({"step": step, **tags})

@@ -11,18 +11,25 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from titanlite.config import Shape
 from titanlite.models.layers import Linear, RMSNorm
-from titanlite.models.rope import rope_angles, rotate
+from titanlite.models.rope import rope_tables, rotate
 
 # cuDNN comes first: on Hopper it is about twice as fast as the flash backend.
-BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 class Context:
     """What every block's attention needs to know about one batch."""
 
-    def __init__(self, shape: Shape, positions: Tensor, mask: Tensor | BlockMask | None = None) -> None:
-        angles = rope_angles(shape, positions)[:, :, None]
-        self.cos, self.sin, self.mask = angles.cos(), angles.sin(), mask
+    def __init__(
+        self, shape: Shape, positions: Tensor, mask: Tensor | BlockMask | None = None
+    ) -> None:
+        self.cos, self.sin = rope_tables(shape, positions)
+        self.mask = mask
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All are [batch, heads, seq, head_dim]."""
@@ -30,7 +37,9 @@ class Context:
         if isinstance(self.mask, BlockMask):
             return flex_attention(q, k, v, block_mask=self.mask, enable_gqa=grouped)  # type: ignore[return-value]
         with sdpa_kernel(BACKENDS, set_priority=True):
-            return F.scaled_dot_product_attention(q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=grouped)
+            return F.scaled_dot_product_attention(
+                q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=grouped
+            )
 
 
 def document_mask(positions: Tensor, *, sparse: bool) -> Tensor | BlockMask:
@@ -49,7 +58,9 @@ def document_mask(positions: Tensor, *, sparse: bool) -> Tensor | BlockMask:
 
 @functools.cache
 def _compiled_block_mask() -> Callable[..., BlockMask]:
-    return torch.compile(create_block_mask, dynamic=False)  # uncompiled, it builds the dense mask first
+    return torch.compile(
+        create_block_mask, dynamic=False
+    )  # uncompiled, it builds the dense mask first
 
 
 class Attention(nn.Module):

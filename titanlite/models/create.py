@@ -17,9 +17,13 @@ def create_model(
     """On the meta device."""
     block = _import("model.block", settings.block) if settings.block else Block
     if not (isinstance(block, type) and issubclass(block, Block)):
-        raise ConfigError(f'model.block = "{settings.block}" must be a subclass of titanlite.models.Block.')
+        raise ConfigError(
+            f'model.block = "{settings.block}" must be a subclass of titanlite.models.Block.'
+        )
     with torch.device("meta"):
-        model = Decoder(shape, layers, dtype=dtype, document_masking=settings.document_masking, block=block)
+        model = Decoder(
+            shape, layers, dtype=dtype, document_masking=settings.document_masking, block=block
+        )
         for name in settings.converters:
             _import("model.converters", name)(model)
     if buffers := [name for name, _ in model.named_buffers()]:
@@ -34,4 +38,6 @@ def _import(key: str, name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f'{key} has "{name}", which cannot be imported: {error}. Is it on PYTHONPATH?') from None
+        raise ConfigError(
+            f'{key} has "{name}", which cannot be imported: {error}. Is it on PYTHONPATH?'
+        ) from None

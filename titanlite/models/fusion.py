@@ -24,4 +24,6 @@ def fuse(name: str, pieces: list[Tensor], shape: Shape) -> Tensor:
     """The inverse of `split`."""
     if (runs := _runs(name, shape)) is None:
         return pieces[0]
-    return torch.cat([each.unflatten(0, (-1, run)) for each, run in zip(pieces, runs, strict=True)], 1).flatten(0, 1)
+    return torch.cat(
+        [each.unflatten(0, (-1, run)) for each, run in zip(pieces, runs, strict=True)], 1
+    ).flatten(0, 1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-IGNORE = -1  # the label of a token that does not count
+from titanlite.config.shapes import IGNORE
 
 
 class Kernels:
@@ -57,7 +57,9 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return ctx.saved_tensors[0].mul_(upstream), None  # in place: it can be the size of the embedding
+        return ctx.saved_tensors[0].mul_(
+            upstream
+        ), None  # in place: it can be the size of the embedding
 
 
 class Head(nn.Module):
@@ -86,26 +88,41 @@ class Head(nn.Module):
         size = chunk_size(len(hidden), self.chunk_tokens or (512 if hidden.is_cpu else 2048))
         with torch.no_grad():
             # Shifting the ids out here keeps the rank out of the compiled kernels, whose cache the ranks share.
-            counted, labels = labels != IGNORE, torch.where(labels == IGNORE, IGNORE, labels - first_id)
-            prepared, buffer = kernels.prepare(weight.detach(), hidden.dtype), hidden.new_empty(size, len(weight))
+            counted, labels = (
+                labels != IGNORE,
+                torch.where(labels == IGNORE, IGNORE, labels - first_id),
+            )
+            prepared, buffer = (
+                kernels.prepare(weight.detach(), hidden.dtype),
+                hidden.new_empty(size, len(weight)),
+            )
             losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
             if training:
                 hidden_grad = torch.empty_like(hidden)
                 weight_grad = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
-                chunk, ids = hidden[rows].detach(), labels[rows].clone()  # a clone is aligned, as kernels prefer
+                chunk, ids = (
+                    hidden[rows].detach(),
+                    labels[rows].clone(),
+                )  # a clone is aligned, as kernels prefer
                 logits = kernels.project(chunk, prepared, buffer[: len(chunk)])
                 normalizer, picked = merge(kernels.statistics(logits, ids))
                 losses[rows] = normalizer - picked
                 if training:
                     # An infinite normalizer zeroes the row of an ignored token.
-                    kernels.softmax_gradient(logits, ids, torch.where(counted[rows], normalizer, torch.inf))
+                    kernels.softmax_gradient(
+                        logits, ids, torch.where(counted[rows], normalizer, torch.inf)
+                    )
                     hidden_grad[rows] = kernels.backproject(logits, chunk, prepared, weight_grad)
             total = torch.where(counted, losses, 0).sum()
         if not training:
             return total
-        return total + _KnownGradient.apply(hidden, hidden_grad) + _KnownGradient.apply(weight, weight_grad)
+        return (
+            total
+            + _KnownGradient.apply(hidden, hidden_grad)
+            + _KnownGradient.apply(weight, weight_grad)
+        )
 
 
 def chunk_size(tokens: int, limit: int) -> int:

@@ -13,7 +13,10 @@ from titanlite.config import Shape
 
 def rope_angles(shape: Shape, positions: Tensor) -> Tensor:
     """[*positions.shape, head_dim / 2], in float32."""
-    exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32, device=positions.device) / shape.head_dim
+    exponents = (
+        torch.arange(0, shape.head_dim, 2, dtype=torch.float32, device=positions.device)
+        / shape.head_dim
+    )
     frequencies = 1.0 / shape.rope_theta**exponents
     if shape.rope_scaling_factor != 1:
         # Llama 3 slows the pairs that turn few times within the original context, and blends those in between.
@@ -22,6 +25,12 @@ def rope_angles(shape: Shape, positions: Tensor) -> Tensor:
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / shape.rope_scaling_factor + kept * frequencies
     return positions[..., None] * frequencies
+
+
+def rope_tables(shape: Shape, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines for [batch, seq] positions, as `rotate` takes them."""
+    angles = rope_angles(shape, positions)[:, :, None]
+    return angles.cos(), angles.sin()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

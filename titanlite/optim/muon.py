@@ -19,7 +19,11 @@ from titanlite.parallel.world import World
 from titanlite.shims.tensors import local, piece
 
 ROUND_ELEMENTS = 2**28  # what a rank owns in one round, unless a single matrix is larger
-QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s coefficients: five steps bring singular values near 1
+QUINTIC = (
+    3.4445,
+    -4.7750,
+    2.0315,
+)  # Jordan et al.'s coefficients: five steps bring singular values near 1
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
@@ -45,12 +49,20 @@ class Muon:
     moments: tuple[str, ...] = ("momentum",)
 
     def __init__(
-        self, settings: Settings, shape: Shape, world: World, matrices: dict[str, Tensor], dtype: torch.dtype
+        self,
+        settings: Settings,
+        shape: Shape,
+        world: World,
+        matrices: dict[str, Tensor],
+        dtype: torch.dtype,
     ) -> None:
         self.settings, self.shape, self.device, self.dtype = settings, shape, world.device, dtype
         self.shards, self.columns = world.layout.shard * world.layout.context, world.layout.tensor
         self.ranks = self.shards * self.columns
-        self.rank, self.group = world.rank % self.ranks, world.weight_group() if self.ranks > 1 else None
+        self.rank, self.group = (
+            world.rank % self.ranks,
+            world.weight_group() if self.ranks > 1 else None,
+        )
         # rounds[r][owner] lists that owner's matrices. Largest first, each to the rank with least so far.
         self.rounds: list[list[list[_Matrix]]] = []
         loads: list[int] = []
@@ -60,10 +72,14 @@ class Muon:
                 self.rounds.append([[] for _ in loads])
             owner = loads.index(min(loads))
             loads[owner] += weight.numel()
-            dim = weight.placements[-1].dim if isinstance(weight, DTensor) and self.columns > 1 else 0  # type: ignore[attr-defined]
+            dim = (
+                weight.placements[-1].dim if isinstance(weight, DTensor) and self.columns > 1 else 0  # type: ignore
+            )
             self.rounds[-1][owner].append(_Matrix(name, weight.shape, dim))
 
-    def update(self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor) -> None:
+    def update(
+        self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor
+    ) -> None:
         beta, skipped = self.settings.muon_momentum, skip > 0
 
         def direction(name: str) -> Tensor:
@@ -84,7 +100,9 @@ class Muon:
             self._exchange(shards, pieces)
             for whole, each in zip(wholes, mine, strict=True):
                 logical = split(each.name, whole, self.shape)
-                whole.copy_(fuse(each.name, [orthogonalize(matrix) for matrix in logical], self.shape))
+                whole.copy_(
+                    fuse(each.name, [orthogonalize(matrix) for matrix in logical], self.shape)
+                )
             self._exchange(pieces, shards)
             for matrices, updates in zip(owners, shards, strict=True):
                 for each, update in zip(matrices, updates, strict=True):
@@ -99,9 +117,14 @@ class Muon:
 
     def _exchange(self, sent: list[list[Tensor]], received: list[list[Tensor]]) -> None:
         """Both are indexed by the other rank."""
-        sources, targets = [each for row in sent for each in row], [each for row in received for each in row]
+        sources, targets = (
+            [each for row in sent for each in row],
+            [each for row in received for each in row],
+        )
         if self.group is not None:
-            out_sizes, in_sizes = ([sum(each.numel() for each in row) for row in rows] for rows in (sent, received))
+            out_sizes, in_sizes = (
+                [sum(each.numel() for each in row) for row in rows] for rows in (sent, received)
+            )
             arrived = torch.empty(sum(in_sizes), dtype=self.dtype, device=self.device)
             leaving = torch.cat([arrived[:0], *(each.flatten() for each in sources)])
             dist.all_to_all_single(arrived, leaving, in_sizes, out_sizes, group=self.group)

@@ -29,7 +29,9 @@ class StepResult(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, groups: list[tuple[Rule, dict[str, Tensor]]], config: Config, world: World) -> None:
+    def __init__(
+        self, groups: list[tuple[Rule, dict[str, Tensor]]], config: Config, world: World
+    ) -> None:
         self.max_norm, self.world = config.training.max_norm, world
         self.parameters = {name: each for _, group in groups for name, each in group.items()}
         dtype = getattr(torch, config.optimizer.moment_dtype)
@@ -61,12 +63,16 @@ class Optimizer:
     @torch.no_grad()
     def step(self, step: int, lr: float, share: Tensor) -> StepResult:
         """`share` is this rank's (summed loss, tokens), and the gradients are those of the summed loss."""
-        loss_sum, tokens, squares = self.world.sum(torch.cat([share, self._squares().to(share.device)[None]]))
+        loss_sum, tokens, squares = self.world.sum(
+            torch.cat([share, self._squares().to(share.device)[None]])
+        )
         tokens = tokens.clamp(min=1)
         loss, grad_norm = loss_sum / tokens, squares.sqrt() / tokens
         skip = self.guard.must_skip(step, loss, grad_norm).to(self.updates)
         # Averaging and clipping are one division, which the update makes as it reads each gradient.
-        divisor = (tokens * ((grad_norm + 1e-6) / self.max_norm).clamp(min=1) if self.max_norm else tokens).to(skip)
+        divisor = (
+            tokens * ((grad_norm + 1e-6) / self.max_norm).clamp(min=1) if self.max_norm else tokens
+        ).to(skip)
         self.updates += 1 - skip
         for rule, group in self._groups:
             rule.update(group, lr, self.updates, divisor, skip)
@@ -76,7 +82,10 @@ class Optimizer:
 
     def _squares(self) -> Tensor:
         # Row by row: one float32 sum over a whole embedding loses digits on the CPU.
-        rows = [torch.linalg.vector_norm(local(each.grad), dim=-1).view(-1) for each in self._counted]  # type: ignore[arg-type]
+        rows = [
+            torch.linalg.vector_norm(local(each.grad), dim=-1).view(-1)
+            for each in self._counted  # type: ignore
+        ]
         return torch.cat([*rows, self.updates.new_zeros(1)]).double().square().sum()
 
 
@@ -85,4 +94,8 @@ def _is_first_copy(parameter: Tensor) -> bool:
     if not isinstance(parameter, DTensor):
         return True
     mesh = parameter.device_mesh
-    return all(mesh.get_local_rank(axis) == 0 for axis, each in enumerate(parameter.placements) if each.is_replicate())
+    return all(
+        mesh.get_local_rank(axis) == 0
+        for axis, each in enumerate(parameter.placements)
+        if each.is_replicate()
+    )

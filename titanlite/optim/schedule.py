@@ -18,6 +18,13 @@ def learning_rate(config: Config, step: int) -> float:
     warmup = min(schedule.warmup_steps, total)
     if step <= warmup:
         return peak * step / warmup
-    decay = total - warmup if schedule.decay_ratio is None else min(round(total * schedule.decay_ratio), total - warmup)
+    decay = (
+        total - warmup
+        if schedule.decay_ratio is None
+        else min(round(total * schedule.decay_ratio), total - warmup)
+    )
     progress = min(max(step - 1 - (total - decay), 0) / decay, 1) if decay else 0
-    return peak * (schedule.min_lr_factor + (1 - schedule.min_lr_factor) * DECAYS[schedule.decay_type](progress))
+    return peak * (
+        schedule.min_lr_factor
+        + (1 - schedule.min_lr_factor) * DECAYS[schedule.decay_type](progress)
+    )

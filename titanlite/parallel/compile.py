@@ -13,7 +13,9 @@ from titanlite.shims import async_tp
 from titanlite.shims.compiler import RecomputeWeightCasts, prepare_compiler
 
 
-def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = False, **options: Any) -> Any:
+def compiled(
+    config: Config, function: Callable[..., Any], *, dynamic: bool = False, **options: Any
+) -> Any:
     backend, known = config.compile.backend, torch.compiler.list_backends(exclude_tags=())
     if backend not in known:
         raise ConfigError(
@@ -21,7 +23,9 @@ def compiled(config: Config, function: Callable[..., Any], *, dynamic: bool = Fa
         )
     prepare_compiler()
     inductor_options = options if backend == "inductor" else None
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=inductor_options)
+    return torch.compile(
+        function, backend=backend, fullgraph=True, dynamic=dynamic, options=inductor_options
+    )
 
 
 def compile_blocks(config: Config, forwards: list[BlockForward]) -> list[BlockForward]:

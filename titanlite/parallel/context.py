@@ -18,22 +18,35 @@ from titanlite.shims.distributed import all_to_all
 
 def apply_context_parallel(model: Decoder, mesh: DeviceMesh, tensor_degree: int) -> None:
     kv_heads = model.shape.n_kv_heads // tensor_degree
-    copies = mesh.size() // math.gcd(mesh.size(), kv_heads)  # of each KV head, so that every rank gets some
+    copies = mesh.size() // math.gcd(
+        mesh.size(), kv_heads
+    )  # of each KV head, so that every rank gets some
     for attention in model.modules():
         if isinstance(attention, Attention):
-            attention.qkv.register_forward_hook(partial(_to_heads, mesh, kv_heads, copies, model.shape.head_dim))
+            attention.qkv.register_forward_hook(
+                partial(_to_heads, mesh, kv_heads, copies, model.shape.head_dim)
+            )
             attention.out.register_forward_pre_hook(partial(_to_tokens, mesh), prepend=True)
             attention.queries_per_kv //= copies
 
 
 def _to_heads(
-    mesh: DeviceMesh, kv_heads: int, copies: int, head_dim: int, module: nn.Module, inputs: object, qkv: Tensor
+    mesh: DeviceMesh,
+    kv_heads: int,
+    copies: int,
+    head_dim: int,
+    module: nn.Module,
+    inputs: object,
+    qkv: Tensor,
 ) -> Tensor:
     tokens = len(qkv)
     if copies > 1:
         groups = qkv.view(tokens, kv_heads, 1, -1)
         queries, key_value = groups[..., : -2 * head_dim], groups[..., -2 * head_dim :]
-        qkv = torch.cat([queries.reshape(tokens, kv_heads, copies, -1), key_value.expand(-1, -1, copies, -1)], dim=-1)
+        qkv = torch.cat(
+            [queries.reshape(tokens, kv_heads, copies, -1), key_value.expand(-1, -1, copies, -1)],
+            dim=-1,
+        )
     by_rank = qkv.view(tokens, mesh.size(), -1).transpose(0, 1)
     return all_to_all(by_rank.flatten(0, 1), mesh)
 

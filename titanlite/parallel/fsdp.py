@@ -14,14 +14,20 @@ def reshards_after_forward(config: Config) -> bool:
     choice = config.parallelism.fsdp_reshard_after_forward
     if config.training.gather_once_per_step:
         return False
-    return choice == "always" or (choice == "default" and config.parallelism.pipeline_parallel_degree == 1)
+    return choice == "always" or (
+        choice == "default" and config.parallelism.pipeline_parallel_degree == 1
+    )
 
 
 def apply_fsdp(model: Decoder, config: Config, world: World) -> None:
     options: dict[str, Any] = {
-        "mesh": world.axis("replicate", "shard") if world.layout.replicate > 1 else world.axis("shard"),
+        "mesh": world.axis("replicate", "shard")
+        if world.layout.replicate > 1
+        else world.axis("shard"),
         # The blocks' other input holds RoPE's angles, which must stay in float32.
-        "mp_policy": MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False),
+        "mp_policy": MixedPrecisionPolicy(
+            model.compute_dtype, torch.float32, cast_forward_inputs=False
+        ),
     }
     if config.training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
@@ -33,10 +39,14 @@ def apply_fsdp(model: Decoder, config: Config, world: World) -> None:
     if not model.shape.tie_embeddings:
         for table in (model.embedding, model.head):
             if table is not None:
-                fully_shard(table, reshard_after_forward=reshard and table is model.embedding, **options)
+                fully_shard(
+                    table, reshard_after_forward=reshard and table is model.embedding, **options
+                )
     fully_shard(model, reshard_after_forward=False, **options)
     for module in model.modules():
-        if isinstance(module, FSDPModule) and options["mesh"].size() > 1:  # alone, it would copy to divide by 1
+        if (
+            isinstance(module, FSDPModule) and options["mesh"].size() > 1
+        ):  # alone, it would copy to divide by 1
             # Gradients are summed; the optimizer divides once, by the step's count of tokens.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum

@@ -34,24 +34,37 @@ class Layout:
 
     def __str__(self) -> str:
         names = ("pipeline", "replicate", "shard", "context", "tensor")
-        return " x ".join(f"{name} {n}" for name in names if (n := getattr(self, name)) > 1) or "one process"
+        return (
+            " x ".join(f"{name} {n}" for name in names if (n := getattr(self, name)) > 1)
+            or "one process"
+        )
 
 
-def resolve_layout(config: Config, shape: Shape, world_size: int, saved_global_batch: int | None = None) -> Layout:
+def resolve_layout(
+    config: Config, shape: Shape, world_size: int, saved_global_batch: int | None = None
+) -> Layout:
     """The layout, or a ConfigError with every reason why it cannot run.
 
     A resumed run passes the global batch that it had, which it keeps unless the config names one.
     """
     p = config.parallelism
-    replicate, cp, tp = p.data_parallel_replicate_degree, p.context_parallel_degree, p.tensor_parallel_degree
+    replicate, cp, tp = (
+        p.data_parallel_replicate_degree,
+        p.context_parallel_degree,
+        p.tensor_parallel_degree,
+    )
     pp, shard = p.pipeline_parallel_degree, p.data_parallel_shard_degree
     others = pp * replicate * cp * tp
     problems = list(shape_problems(config, shape))
     if world_size % others or shard not in (-1, world_size // others):
         degrees = {key: n for key, n in p.model_dump().items() if key.endswith("_degree") and n > 0}
-        named = " x ".join(f"parallelism.{key} = {n}" for key, n in degrees.items() if n > 1 or "shard" in key)
+        named = " x ".join(
+            f"parallelism.{key} = {n}" for key, n in degrees.items() if n > 1 or "shard" in key
+        )
         needed = f"a multiple of {others}" if shard == -1 else others * shard
-        problem = f"{named} needs {needed} ranks, and there are {world_size}. Change NGPU or the degrees."
+        problem = (
+            f"{named} needs {needed} ranks, and there are {world_size}. Change NGPU or the degrees."
+        )
         raise ConfigError(problem, *problems)
     shard = world_size // others
     try:
@@ -91,7 +104,10 @@ def _token_problems(config: Config, layout: Layout) -> list[str]:
     if (validation := config.validation).enable:
         rows = validation.local_batch_size or config.training.local_batch_size
         batches["validation"] = (rows, validation.seq_len or config.training.seq_len)
-    needs = {"parallelism.tensor_parallel_degree x context_parallel_degree": layout.tensor * layout.context}
+    needs = {
+        "parallelism.tensor_parallel_degree x context_parallel_degree": layout.tensor
+        * layout.context
+    }
     if config.float8.enable:
         needs["float8"] = 16 * layout.context
     return [
@@ -111,7 +127,9 @@ def _pipeline_problems(config: Config, layout: Layout) -> list[str]:
     count = layout.local_batch // size
     if layout.local_batch % size:
         return [f"{start} do not divide. Change one."]
-    if (count < layout.pipeline and schedule != "GPipe") or (stages_per_rank(config) > 1 and count % layout.pipeline):
+    if (count < layout.pipeline and schedule != "GPipe") or (
+        stages_per_rank(config) > 1 and count % layout.pipeline
+    ):
         needed = "at least" if stages_per_rank(config) == 1 else "a multiple of"
         return [
             f"{start} give {count} microbatches, and {schedule} needs {needed} {layout.pipeline}. "
@@ -136,4 +154,6 @@ def stage_ranks(config: Config) -> list[int]:
     ranks = list(range(config.parallelism.pipeline_parallel_degree))
     if stages_per_rank(config) == 1:
         return ranks
-    return ranks + (ranks[::-1] if config.parallelism.pipeline_parallel_schedule == "ZBVZeroBubble" else ranks)
+    return ranks + (
+        ranks[::-1] if config.parallelism.pipeline_parallel_schedule == "ZBVZeroBubble" else ranks
+    )

@@ -9,15 +9,23 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 from titanlite.config import Config
 from titanlite.models import Decoder
 from titanlite.parallel.layout import stage_ranks
-from titanlite.parallel.runner import Batch, Runner
+from titanlite.parallel.runner import Microbatches, Runner
 from titanlite.parallel.world import World
 
 
 class PipelineRunner(Runner):
-    def __init__(self, parts: list[Decoder], config: Config, world: World, separator: int | None) -> None:
+    def __init__(
+        self, parts: list[Decoder], config: Config, world: World, separator: int | None
+    ) -> None:
         super().__init__(parts, config, world, separator)
-        layout, self.owners, self.group = world.layout, stage_ranks(config), world.axis("pipeline").get_group()
-        self.indices = [index for index, rank in enumerate(self.owners) if rank == world.pipeline_rank]
+        layout, self.owners, self.group = (
+            world.layout,
+            stage_ranks(config),
+            world.axis("pipeline").get_group(),
+        )
+        self.indices = [
+            index for index, rank in enumerate(self.owners) if rank == world.pipeline_rank
+        ]
         tokens = layout.microbatch * config.training.seq_len // layout.context
         # Stating the shapes spares a trial forward pass.
         ids = torch.empty(1, tokens, dtype=torch.int64, device="meta")
@@ -44,9 +52,14 @@ class PipelineRunner(Runner):
 
     def _activations(self, tokens: int, device: torch.device) -> Tensor:
         part = self.parts[0]
-        return torch.empty(tokens // self.world.layout.tensor, part.shape.dim, dtype=part.compute_dtype, device=device)
+        return torch.empty(
+            tokens // self.world.layout.tensor,
+            part.shape.dim,
+            dtype=part.compute_dtype,
+            device=device,
+        )
 
-    def _forward_backward(self, batch: Batch, *, last: bool) -> Tensor | None:
+    def _forward_backward(self, batch: Microbatches, *, last: bool) -> Tensor | None:
         losses: list[Tensor] = []
         inputs = [batch.inputs] if 0 in self.indices else []
         self.schedule.step(
@@ -55,7 +68,7 @@ class PipelineRunner(Runner):
         )  # fmt: skip
         return torch.stack(losses).detach().sum() if losses else None
 
-    def _forward(self, batch: Batch) -> Tensor | None:
+    def _forward(self, batch: Microbatches) -> Tensor | None:
         """Validation has its own shapes, which the schedule's buffers do not fit. Its batches overlap by themselves."""
         x, me = batch.inputs, self.world.pipeline_rank
         for index, part in zip(self.indices, self.parts, strict=True):

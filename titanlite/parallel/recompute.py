@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from titanlite.config.schema import ActivationCheckpoint
 from titanlite.models import Block
@@ -44,7 +48,9 @@ def _recomputing(saved: tuple[int, ...] | None) -> BlockForward:
     return forward
 
 
-def block_forwards(settings: ActivationCheckpoint, n_layers: int, *, reduced_outputs: bool) -> list[BlockForward]:
+def block_forwards(
+    settings: ActivationCheckpoint, n_layers: int, *, reduced_outputs: bool
+) -> list[BlockForward]:
     """Each block's forward. Blocks that recompute alike share one function, and so one compiled graph.
 
     With `reduced_outputs`, what is saved of `out` is its reduce-scatter, a fraction of the matmul's own output.

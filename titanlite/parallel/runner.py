@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from titanlite.config import Config
+from titanlite.data import Batch
 from titanlite.models import IGNORE, Decoder
 from titanlite.parallel.fsdp import prepare_microbatch, release_weights
 from titanlite.parallel.weights import working_copies
 from titanlite.parallel.world import World
 
 
-class Batch(NamedTuple):
+class Microbatches(NamedTuple):
     inputs: Tensor  # [microbatches, this rank's tokens]
     positions: Tensor  # [sequences, seq_len], whole
     labels: Tensor  # like inputs
@@ -24,61 +25,61 @@ class Batch(NamedTuple):
 class Runner:
     """Returns this rank's share of (summed loss, counted tokens): the shares of all ranks add up to the step's."""
 
-    def __init__(self, parts: list[Decoder], config: Config, world: World, separator: int | None) -> None:
+    def __init__(
+        self, parts: list[Decoder], config: Config, world: World, separator: int | None
+    ) -> None:
         self.parts, self.config, self.world, self.separator = parts, config, world, separator
         self.reports = world.tensor_rank == 0 and any(part.head is not None for part in parts)
 
-    def train(self, rows: np.ndarray) -> Tensor:
+    def train(self, rows: Batch) -> Tensor:
         layout, model = self.world.layout, self.parts[0]
-        passes = self._upload(rows).split(layout.local_batch)
+        passes = self._upload(rows).split(layout.local_batch, dim=1)
         cache = self.config.training.gather_once_per_step and not isinstance(model, FSDPModule)
         totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         with working_copies(model) if cache else contextlib.nullcontext():
             for index, tokens in enumerate(passes):
                 batch = self._batch(tokens, layout.microbatch)
-                totals += self._share(self._forward_backward(batch, last=index == len(passes) - 1), batch)
+                totals += self._share(
+                    self._forward_backward(batch, last=index == len(passes) - 1), batch
+                )
         return totals
 
     @torch.no_grad()
-    def evaluate(self, rows: np.ndarray) -> Tensor:
-        """Tokens of -1 are padding."""
-        batch = self._batch(self._upload(rows), len(rows))
+    def evaluate(self, rows: Batch) -> Tensor:
+        batch = self._batch(self._upload(rows), len(rows.inputs))
         loss = self._forward(batch)
         for part in self.parts:
             release_weights(part)
         return self._share(loss, batch)
 
-    def _forward(self, batch: Batch) -> Tensor | None:
+    def _forward(self, batch: Microbatches) -> Tensor | None:
         return self.parts[0](*batch)
 
-    def _forward_backward(self, batch: Batch, *, last: bool) -> Tensor | None:
+    def _forward_backward(self, batch: Microbatches, *, last: bool) -> Tensor | None:
         if isinstance(model := self.parts[0], FSDPModule):
             prepare_microbatch(model, self.config, last=last)
         loss = model(*batch)
         loss.backward()
         return loss.detach()
 
-    def _upload(self, rows: np.ndarray) -> Tensor:
-        tokens, device = torch.from_numpy(rows), self.world.device
+    def _upload(self, batch: Batch) -> Tensor:
+        tokens, device = torch.from_numpy(np.stack(batch)), self.world.device
         # From pinned memory the copy does not make the host wait for the device.
-        return tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
+        return (
+            tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
+        )
 
-    def _batch(self, tokens: Tensor, microbatch: int) -> Batch:
-        inputs, labels = tokens[:, :-1].clamp(min=0), tokens[:, 1:]
-        positions = torch.arange(inputs.shape[1], device=tokens.device).expand_as(inputs)
-        if self.config.model.document_masking:
-            assert self.separator is not None  # opening the data checks it
-            ends = inputs == self.separator
-            starts = torch.where(ends.roll(1, dims=1), positions, 0).cummax(dim=1).values
-            positions = positions - starts
-            labels = labels.masked_fill(ends, IGNORE)  # nothing in a document predicts the next one
+    def _batch(self, tokens: Tensor, microbatch: int) -> Microbatches:
+        inputs, labels, positions = tokens
 
         def mine(each: Tensor) -> Tensor:
-            return each.reshape(len(each) // microbatch, self.world.layout.context, -1)[:, self.world.context_rank]
+            return each.reshape(len(each) // microbatch, self.world.layout.context, -1)[
+                :, self.world.context_rank
+            ]
 
-        return Batch(mine(inputs), positions, mine(labels))
+        return Microbatches(mine(inputs), positions, mine(labels))
 
-    def _share(self, loss: Tensor | None, batch: Batch) -> Tensor:
+    def _share(self, loss: Tensor | None, batch: Microbatches) -> Tensor:
         if loss is None or not self.reports:
             return torch.zeros(2, dtype=torch.float64, device=self.world.device)
         return torch.stack([loss.double(), (batch.labels != IGNORE).sum().double()])

@@ -16,7 +16,9 @@ from titanlite.parallel.world import backend_for, local_device
 from titanlite.shims.noise import silence_libraries
 
 
-def run_ranks(size: int, function: Callable[..., Any], *arguments: Any, gpus: bool = False) -> list[Any]:
+def run_ranks(
+    size: int, function: Callable[..., Any], *arguments: Any, gpus: bool = False
+) -> list[Any]:
     """What `function(*arguments)` returns on each rank of a new process group."""
     # Forking from a server that has imported torch saves each rank several seconds, and shares that memory.
     multiprocessing.set_forkserver_preload(["titanlite.shims.preload"])
@@ -29,11 +31,18 @@ def run_ranks(size: int, function: Callable[..., Any], *arguments: Any, gpus: bo
             for refusal in Path(folder).glob("error-*"):
                 raise torch.load(refusal, weights_only=False) from None
             raise
-        return [torch.load(Path(folder, f"result-{rank}"), weights_only=False) for rank in range(size)]
+        return [
+            torch.load(Path(folder, f"result-{rank}"), weights_only=False) for rank in range(size)
+        ]
 
 
 def _rank(
-    rank: int, size: int, folder: Path, environment: dict[str, str], function: Callable[..., Any], arguments: Any
+    rank: int,
+    size: int,
+    folder: Path,
+    environment: dict[str, str],
+    function: Callable[..., Any],
+    arguments: Any,
 ) -> None:
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
@@ -41,7 +50,9 @@ def _rank(
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     store = dist.FileStore(str(folder / "store"), size)
     backend = backend_for(local_device())
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=15))
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=15)
+    )
     try:
         torch.save(function(*arguments), folder / f"result-{rank}")
     except (ConfigError, RunError) as error:

@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 from titanlite.errors import ConfigError
 from titanlite.float8.convert import communicates_in_float8, float8_styles, is_float8
@@ -22,7 +27,11 @@ ROW_SHARDED = (".out", ".down")
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, *, overlapped: bool) -> None:
     for name, module in model.named_modules():
-        column, row = float8_styles(mesh) if communicates_in_float8(module) else (ColwiseParallel, RowwiseParallel)
+        column, row = (
+            float8_styles(mesh)
+            if communicates_in_float8(module)
+            else (ColwiseParallel, RowwiseParallel)
+        )
         if name.endswith(COLUMN_SHARDED):
             parallelize_module(module, mesh, column(input_layouts=Shard(0)), src_data_rank=None)
         elif name.endswith(ROW_SHARDED):
@@ -35,13 +44,19 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, *, overlapped: bool)
                 module.register_forward_hook(lambda _, inputs, output: output.float())
         elif isinstance(module, RMSNorm):
             # A QK-norm sees a slice of the heads, not of the tokens. Either way the ranks' gradients add up.
-            parallelize_module(module, mesh, SequenceParallel(sequence_dim=0, use_local_output=True))
+            parallelize_module(
+                module, mesh, SequenceParallel(sequence_dim=0, use_local_output=True)
+            )
     for table, forward in ((model.embedding, _embed), (model.head, _loss)):
         if table is not None:
-            table.weight = nn.Parameter(distribute_tensor(table.weight, mesh, [Shard(0)], src_data_rank=None))
+            table.weight = nn.Parameter(
+                distribute_tensor(table.weight, mesh, [Shard(0)], src_data_rank=None)
+            )
             table.forward = partial(forward, table, mesh)  # type: ignore[method-assign,assignment,arg-type]
     model.tie()
-    if unknown := [name for name, each in model.named_parameters() if not isinstance(each, DTensor)]:
+    if unknown := [
+        name for name, each in model.named_parameters() if not isinstance(each, DTensor)
+    ]:
         raise ConfigError(
             f"Tensor parallelism has no plan for {unknown[0]}, which model.block or model.converters added. It knows "
             "RMSNorm, and linear layers named qkv, out, gate_up and down. Use another kind of parallelism."
@@ -54,7 +69,12 @@ def _embed(embedding: nn.Embedding, mesh: DeviceMesh, ids: Tensor) -> Tensor:
     here = (ids >= 0) & (ids < len(weight))
     rows = F.embedding(ids * here, weight) * here[:, None]
     # This redistribution waits, so the first compiled block gets a plain tensor, as it must. FSDP wants no view.
-    return DTensor.from_local(rows, mesh, [Partial()]).redistribute(placements=[Shard(0)]).to_local().clone()
+    return (
+        DTensor.from_local(rows, mesh, [Partial()])
+        .redistribute(placements=[Shard(0)])
+        .to_local()
+        .clone()
+    )
 
 
 def _loss(head: Head, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -66,4 +86,6 @@ def _loss(head: Head, mesh: DeviceMesh, hidden: Tensor, labels: Tensor) -> Tenso
     gathered = DTensor.from_local(hidden, mesh, [Shard(0)]).redistribute(placements=[Replicate()])
     weight = head.weight.to_local()  # type: ignore[attr-defined]
     first_id = mesh.get_local_rank() * len(weight)
-    return head.loss(gathered.to_local(grad_placements=[Partial()]), weight, labels, first_id, merge)
+    return head.loss(
+        gathered.to_local(grad_placements=[Partial()]), weight, labels, first_id, merge
+    )

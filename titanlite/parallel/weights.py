@@ -22,7 +22,9 @@ def materialize(model: Decoder, device: torch.device) -> None:
 def initialize(model: Decoder, seed: int, device: torch.device) -> None:
     """One whole tensor at a time, of which this rank keeps its slice."""
     for name, parameter in model.named_parameters():
-        local(parameter).copy_(shard_like(initial_value(name, parameter.shape, model.shape, seed, device), parameter))
+        local(parameter).copy_(
+            shard_like(initial_value(name, parameter.shape, model.shape, seed, device), parameter)
+        )
 
 
 @contextlib.contextmanager
@@ -37,7 +39,9 @@ def working_copies(model: Decoder) -> Iterator[None]:
             if copy is not master:
                 swapped.append((module, master))
                 module.weight = nn.Parameter(copy)
-                module.weight.register_post_accumulate_grad_hook(lambda copy, master=master: _hand_over(copy, master))
+                module.weight.register_post_accumulate_grad_hook(
+                    lambda copy, master=master: _hand_over(copy, master)
+                )
     try:
         yield
     finally:

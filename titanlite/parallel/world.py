@@ -43,8 +43,12 @@ def connect(config: Config, device: torch.device) -> None:
     """Join the other ranks. One process needs no group, except for FSDP's offloading."""
     if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
         return
-    if device.type == "cuda":  # gloo opens a socket to every rank of every group, and 1,024 is a common limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if (
+        device.type == "cuda"
+    ):  # gloo opens a socket to every rank of every group, and 1,024 is a common limit
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
     timeout = timedelta(seconds=config.comm.init_timeout_seconds)
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     meeting = alone if launched_size() == 1 else fresh_store(timeout)
@@ -68,7 +72,12 @@ class World:
         self._meshes: dict[str, DeviceMesh] = {}
         if meshed:
             # FSDP shards weights over the context-parallel ranks too: to it they are more data.
-            sizes = (layout.pipeline, layout.replicate, layout.shard * layout.context, layout.tensor)
+            sizes = (
+                layout.pipeline,
+                layout.replicate,
+                layout.shard * layout.context,
+                layout.tensor,
+            )
             self.mesh = self._add_mesh(sizes, ("pipeline", "replicate", "shard", "tensor"))
             if layout.context > 1:
                 rest = self.size // (layout.context * layout.tensor)

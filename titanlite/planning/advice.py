@@ -9,7 +9,9 @@ from titanlite.float8.selection import AUTO_FILTER
 from titanlite.planning.job import Job, as_flags, make_job, vary
 from titanlite.planning.speed import estimate_speed
 
-WORTHWHILE = 1.1  # a smaller gain is within the estimate's error, and does not repay a change of numerics
+WORTHWHILE = (
+    1.1  # a smaller gain is within the estimate's error, and does not repay a change of numerics
+)
 
 
 class Advice(NamedTuple):
@@ -29,7 +31,11 @@ def advise_float8(job: Job, device: Device) -> Advice:
         return Advice(None, {}, [])
     options: dict[str, tuple[float, dict[str, object]]] = {}
     filters = sorted({*job.config.float8.filter_fqns, AUTO_FILTER})
-    for recipe, gather in (("tensorwise", False), ("tensorwise", job.shards > 1), ("rowwise", False)):
+    for recipe, gather in (
+        ("tensorwise", False),
+        ("tensorwise", job.shards > 1),
+        ("rowwise", False),
+    ):
         changes: dict[str, object] = {
             "compile.enable": True,
             "float8.enable": True,
@@ -40,7 +46,10 @@ def advise_float8(job: Job, device: Device) -> Advice:
             "float8.precompute_float8_dynamic_scale_for_fsdp": gather,
         }
         try:
-            options[recipe] = tps(changes) / tps({"compile.enable": True, "float8.enable": False}), changes
+            options[recipe] = (
+                tps(changes) / tps({"compile.enable": True, "float8.enable": False}),
+                changes,
+            )
         except ConfigError:  # no layer is large enough, or this layout does not allow it
             continue
     speedups = {recipe: gain for recipe, (gain, _) in options.items()}

@@ -8,6 +8,7 @@ import torch
 
 from titanlite import build
 from titanlite.config import Config, Shape
+from titanlite.data import make_batch
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.world import World
 from titanlite.shims.fake import fake_group, fake_tensors
@@ -31,7 +32,10 @@ def trace_step(config: Config, shape: Shape, layout: Layout, *, fake: bool = Fal
     """The peak bytes of tensors, from building the model to the end of a step, in the current process group."""
     offloaded = config.training.enable_cpu_offload
     world = World(layout, torch.device("cpu"), meshed=layout.world_size > 1 or offloaded)
-    rows = np.zeros((min(layout.accumulation, PASSES) * layout.local_batch, config.training.seq_len + 1), np.int64)
+    rows = np.zeros(
+        (min(layout.accumulation, PASSES) * layout.local_batch, config.training.seq_len + 1),
+        np.int64,
+    )
     # Meshes are made of real tensors, so whatever makes one comes before tensors turn fake.
     parts = build.build_parts(config, shape, world)
     if world.mesh is not None:
@@ -40,7 +44,7 @@ def trace_step(config: Config, shape: Shape, layout: Layout, *, fake: bool = Fal
         with mock.patch.object(build, "build_parts", return_value=parts):
             engine = build.build_engine(config, shape, world)
         engine.initialize()
-        share = engine.runner.train(rows)
+        share = engine.runner.train(make_batch(rows))
         state = [*engine.optimizer.state().values(), *engine.optimizer.parameters.values()]
         state += [each.grad for each in state if each.grad is not None]
         on_host = tracker.identify(map(local, state)) if offloaded and fake else set()

@@ -21,15 +21,21 @@ class Stage(NamedTuple):
 
 
 class Job:
-    def __init__(self, config: Config, shape: Shape, layout: Layout, *, on_gpu: bool = True) -> None:
+    def __init__(
+        self, config: Config, shape: Shape, layout: Layout, *, on_gpu: bool = True
+    ) -> None:
         self.config, self.shape, self.layout, self.on_gpu = config, shape, layout, on_gpu
         training, tp = config.training, layout.tensor
         precision = training.mixed_precision_param
-        self.width = 2 if precision == "bfloat16" or (precision == "auto" and on_gpu) else 4  # bytes of a number
+        self.width = (
+            2 if precision == "bfloat16" or (precision == "auto" and on_gpu) else 4
+        )  # bytes of a number
         self.compiled = config.compile.covers("model")
         self.fsdp = layout.world_size > 1 or training.enable_cpu_offload
         recompute = config.activation_checkpoint
-        self.checkpointing = recompute.selective_ac_option if recompute.mode == "selective" else recompute.mode
+        self.checkpointing = (
+            recompute.selective_ac_option if recompute.mode == "selective" else recompute.mode
+        )
         self.offloaded = training.enable_cpu_offload and on_gpu
         self.shards = layout.shard * layout.context
         self.tokens = layout.microbatch * training.seq_len // layout.context  # rows of a matmul
@@ -38,7 +44,9 @@ class Job:
         self.linears = {kind: local_size(shape, kind, tp) for kind in shape.linears}
         self.block, self.table = shape.block_parameters / tp, shape.vocab_size * shape.dim / tp
         self.queries = shape.n_heads * shape.head_dim // tp
-        self.keys = math.lcm(shape.n_kv_heads // tp, layout.context) * shape.head_dim  # copied until each rank has one
+        self.keys = (
+            math.lcm(shape.n_kv_heads // tp, layout.context) * shape.head_dim
+        )  # copied until each rank has one
 
         choice = config.parallelism.fsdp_reshard_after_forward
         piped, accumulates = layout.pipeline > 1, layout.accumulation > 1
@@ -47,7 +55,9 @@ class Job:
         )
         # torch's pipeline stages put off resharding and reducing until a pass ends.
         self.keeps_weights = piped or (training.gather_once_per_step and accumulates)
-        self.keeps_gradients = piped or (training.reduce_once_per_step and accumulates and self.fsdp)
+        self.keeps_gradients = piped or (
+            training.reduce_once_per_step and accumulates and self.fsdp
+        )
 
     @cached_property
     def float8(self) -> dict[str, float]:
@@ -55,18 +65,29 @@ class Job:
 
         def shares() -> dict[str, float]:
             reasons = choose_layers(self.config, self.shape, self.layout)
-            converted = Counter(name.split(".", 2)[2] for name, reason in reasons.items() if reason is None)
+            converted = Counter(
+                name.split(".", 2)[2] for name, reason in reasons.items() if reason is None
+            )
             return {kind: converted[kind] / self.shape.n_layers for kind in self.linears}
 
         if not self.config.float8.enable:
             return dict.fromkeys(self.linears, 0)
-        return _once((self.shape, repr(self.config.float8), self.layout.tensor, self.shards), shares)
+        return _once(
+            (self.shape, repr(self.config.float8), self.layout.tensor, self.shards), shares
+        )
 
     @cached_property
     def gathered_block(self) -> float:
         """The bytes of a block's weights, as its matmuls get them."""
-        float8, cached = self.config.float8, not self.fsdp and self.config.training.gather_once_per_step
-        narrow = float8.enable_fsdp_float8_all_gather if self.fsdp else cached and float8.recipe_name == "tensorwise"
+        float8, cached = (
+            self.config.float8,
+            not self.fsdp and self.config.training.gather_once_per_step,
+        )
+        narrow = (
+            float8.enable_fsdp_float8_all_gather
+            if self.fsdp
+            else cached and float8.recipe_name == "tensorwise"
+        )
         converted = sum(math.prod(size) * self.float8[kind] for kind, size in self.linears.items())
         return self.block * self.width - narrow * converted * (self.width - 1)
 
@@ -80,8 +101,12 @@ class Job:
         ranks: list[list[Stage]] = [[] for _ in range(self.layout.pipeline)]
         owners = stage_ranks(self.config)
         key = (self.shape, self.config.training.seq_len, *owners)
-        for layers, rank in zip(_once(key, lambda: stage_layers(self.config, self.shape)), owners, strict=True):
-            ranks[rank].append(Stage(modes[layers.start : layers.stop], layers.start == 0, layers.stop == count))
+        for layers, rank in zip(
+            _once(key, lambda: stage_layers(self.config, self.shape)), owners, strict=True
+        ):
+            ranks[rank].append(
+                Stage(modes[layers.start : layers.stop], layers.start == 0, layers.stop == count)
+            )
         return ranks
 
     def holdings(self, stages: list[Stage]) -> tuple[int, int]:
@@ -104,7 +129,9 @@ def vary(config: Config, changes: dict[str, object]) -> Config:
         section, key = dotted.split(".")
         sections[section][key] = value
     return config.model_copy(
-        update={name: getattr(config, name).model_copy(update=new) for name, new in sections.items()}
+        update={
+            name: getattr(config, name).model_copy(update=new) for name, new in sections.items()
+        }
     )
 
 

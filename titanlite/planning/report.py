@@ -42,14 +42,24 @@ def make_plan(job: Job, device: Device) -> Plan:
 def candidate_facts(candidate: Candidate) -> Plan:
     job = candidate.job
     summary = f"{job.layout}, microbatch {job.layout.microbatch}, checkpointing {job.checkpointing}"
-    return {"summary": summary} | {key: value for key, value in candidate._asdict().items() if key != "job"}
+    return {"summary": summary} | {
+        key: value for key, value in candidate._asdict().items() if key != "job"
+    }
 
 
 def render(plan: Plan, job: Job) -> str:
     config, layout, device = job.config, job.layout, plan["device"]
-    where = f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)" if layout.pipeline > 1 else ""
+    where = (
+        f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)"
+        if layout.pipeline > 1
+        else ""
+    )
     verdict = "fits in" if plan["fits"] else "does NOT fit in"
-    sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in plan["sent_bytes_per_step"].items() if size)
+    sent = ", ".join(
+        f"{axis} {size / GIB:,.2f} GiB"
+        for axis, size in plan["sent_bytes_per_step"].items()
+        if size
+    )
     lines = [
         f"{model_title(config.model)}: {plan['parameters']:,} parameters, "
         f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
@@ -57,14 +67,23 @@ def render(plan: Plan, job: Job) -> str:
         f"in microbatches of {layout.microbatch}. Checkpointing: {job.checkpointing}.",
         "",
         f"Estimated memory per GPU at its peak{where}, in GiB:",
-        *(f"  {LABELS.get(part, part):<30}{size:8.2f}" for part, size in plan["memory_gib"].items()),
+        *(
+            f"  {LABELS.get(part, part):<30}{size:8.2f}"
+            for part, size in plan["memory_gib"].items()
+        ),
     ]
     if (traced := plan.get("traced_gib")) is not None:
         error = plan["memory_gib"]["total"] / traced - 1
-        lines.append(f"  {'traced in a dry run':<30}{traced:8.2f}  (the estimate is off by {error:+.1%})")
-    lines.append(f"It {verdict} the {plan['usable_gib']:.1f} GiB that tensors can use of {device['memory_gib']:g}.")
+        lines.append(
+            f"  {'traced in a dry run':<30}{traced:8.2f}  (the estimate is off by {error:+.1%})"
+        )
+    lines.append(
+        f"It {verdict} the {plan['usable_gib']:.1f} GiB that tensors can use of {device['memory_gib']:g}."
+    )
     if plan["memory_gib"]["gradients"] < plan["memory_gib"]["weights"]:
-        lines.append("Gradients grow as large as the weights, but only as backward frees the activations.")
+        lines.append(
+            "Gradients grow as large as the weights, but only as backward frees the activations."
+        )
     if plan["host_gib"]:
         lines.append(f"Offloading takes {plan['host_gib']:.1f} GiB of host memory for each GPU.")
     if not plan["fits"] and "candidates" not in plan:
@@ -90,7 +109,9 @@ def _float8_lines(plan: Plan) -> list[str]:
     if plan["device"]["float8_tflops"] is None:
         return ["Float8 will not pay: this device has no float8 matmul."]
     if advice["recipe"] is None:
-        return [f"Float8 should not pay: {gains or 'these layers are too small, or these settings rule it out'}."]
+        return [
+            f"Float8 should not pay: {gains or 'these layers are too small, or these settings rule it out'}."
+        ]
     return [
         f"Float8 should pay, with {advice['recipe']} scales. Estimated against compiled high precision: {gains}.",
         f"  {shlex.join(advice['flags'])}",
@@ -103,10 +124,18 @@ def _search_lines(plan: Plan) -> list[str]:
     if "smallest_world_size" not in plan:
         lines = ["", "The fastest settings that fit, by estimate. Add the flags to yours."]
     elif size := plan["smallest_world_size"]:
-        lines = ["", f"Nothing fits. The smallest world size that would is {size}. The closest here:"]
+        lines = [
+            "",
+            f"Nothing fits. The smallest world size that would is {size}. The closest here:",
+        ]
     else:
-        lines = ["", "Nothing fits at any world size. Try a shorter sequence or a larger batch. The closest here:"]
+        lines = [
+            "",
+            "Nothing fits at any world size. Try a shorter sequence or a larger batch. The closest here:",
+        ]
     for place, each in enumerate(plan["candidates"], 1):
-        lines.append(f"{place}. {each['tps']:,.0f} tokens/s, {each['memory_gib']:.1f} GiB: {each['summary']}")
+        lines.append(
+            f"{place}. {each['tps']:,.0f} tokens/s, {each['memory_gib']:.1f} GiB: {each['summary']}"
+        )
         lines.append(f"   {shlex.join(each['flags']) or '(as configured)'}")
     return lines

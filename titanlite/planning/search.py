@@ -22,7 +22,10 @@ CHECKPOINTING: list[Changes] = [  # from the fastest to the leanest
     {"activation_checkpoint.mode": "none"},
     {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"},
     {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "2"},
-    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "lean"},
+    {
+        "activation_checkpoint.mode": "selective",
+        "activation_checkpoint.selective_ac_option": "lean",
+    },
     {"activation_checkpoint.mode": "full"},
 ]
 
@@ -45,7 +48,12 @@ class _Split(NamedTuple):
 
 class Search:
     def __init__(self, config: Config, shape: Shape, device: Device) -> None:
-        self.config, self.shape, self.device, self.room = config, shape, device, usable_gib(device.memory_gib)
+        self.config, self.shape, self.device, self.room = (
+            config,
+            shape,
+            device,
+            usable_gib(device.memory_gib),
+        )
         self.splits = [
             _Split(tp, cp, pp)
             for tp in divisors(shape.n_kv_heads)
@@ -72,7 +80,9 @@ class Search:
             ):
                 if (each := self._rate(world_size, base | checkpointing | holding)) and each.fits:
                     key = (str(each.job.layout), *checkpointing.values())
-                    found[key] = max(found.get(key, each), each, key=lambda candidate: candidate.tps)
+                    found[key] = max(
+                        found.get(key, each), each, key=lambda candidate: candidate.tps
+                    )
             ranked = sorted(found.values(), key=lambda each: (-each.tps, each.memory_gib))[:count]
         if ranked:
             return ranked
@@ -89,7 +99,11 @@ class Search:
                 return leanest is not None and leanest.fits
 
             sizes = range(math.prod(split), smallest or MOST_RANKS + 1, math.prod(split))
-            possible = [size for size in sizes if (size < host or size % host == 0) and self._share(size, split)]
+            possible = [
+                size
+                for size in sizes
+                if (size < host or size % host == 0) and self._share(size, split)
+            ]
             # More ranks never hold more each, so one look at the largest can rule a split out.
             if possible and fits(possible[-1]):
                 smallest = possible[bisect.bisect_left(possible, True, key=fits)]
@@ -115,11 +129,19 @@ class Search:
             return
         data, training, pp = world_size // math.prod(split), self.config.training, split.pipeline
         overlapped = self.config.parallelism.enable_async_tensor_parallel and split.tensor > 1
-        sizes = [n for n in divisors(share) if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context]
-        copies = [n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1]  # replicas of 2, 4, 8... shards
+        sizes = [
+            n
+            for n in divisors(share)
+            if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context
+        ]
+        copies = [
+            n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1
+        ]  # replicas of 2, 4, 8... shards
         schedules = ["1F1B", "Interleaved1F1B"] if pp > 1 else [None]
         for replicate, size, schedule in itertools.product(copies, sizes, schedules):
-            least = 8 * self.shape.parameters * replicate / world_size  # weights and gradients alone
+            least = (
+                8 * self.shape.parameters * replicate / world_size
+            )  # weights and gradients alone
             if replicate > 1 and least / GIB > self.room and not training.enable_cpu_offload:
                 return
             changes: Changes = {
@@ -134,7 +156,11 @@ class Search:
             }
             if schedule:
                 # A longer pass shrinks the bubble, but each microbatch has buffers of its own.
-                counts = [n for n in divisors(share // size) if n >= pp and (schedule == "1F1B" or n % pp == 0)]
+                counts = [
+                    n
+                    for n in divisors(share // size)
+                    if n >= pp and (schedule == "1F1B" or n % pp == 0)
+                ]
                 count = max((n for n in counts if n <= 16 * pp), default=min(counts, default=1))
                 changes["training.local_batch_size"] = size * count
                 changes["parallelism.pipeline_parallel_microbatch_size"] = size
@@ -143,7 +169,13 @@ class Search:
 
     def _leanest(self, world_size: int, split: _Split) -> Candidate | None:
         bases = self._layouts(world_size, split)
-        return next(filter(None, (self._rate(world_size, b | CHECKPOINTING[-1] | _holding(b)[0]) for b in bases)), None)
+        return next(
+            filter(
+                None,
+                (self._rate(world_size, b | CHECKPOINTING[-1] | _holding(b)[0]) for b in bases),
+            ),
+            None,
+        )
 
     def _job(self, world_size: int, changes: Changes) -> Job | None:
         try:
@@ -161,8 +193,17 @@ class Search:
 
 def _holding(layout: Changes) -> list[Changes]:
     """Ways to trade memory for traffic, from the leanest to the fastest. A pipeline holds everything anyway."""
-    keys = ("parallelism.fsdp_reshard_after_forward", "training.gather_once_per_step", "training.reduce_once_per_step")
-    ways = [("default", False, False), ("never", False, False), ("default", True, False), ("default", True, True)]
+    keys = (
+        "parallelism.fsdp_reshard_after_forward",
+        "training.gather_once_per_step",
+        "training.reduce_once_per_step",
+    )
+    ways = [
+        ("default", False, False),
+        ("never", False, False),
+        ("default", True, False),
+        ("default", True, True),
+    ]
     return [
         dict(zip(keys, way, strict=True))
         for way in ways[: 4 if layout["parallelism.pipeline_parallel_degree"] == 1 else 1]

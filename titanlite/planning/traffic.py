@@ -24,7 +24,9 @@ def traffic(job: Job, stages: list[Stage], device: Device) -> dict[str, Traffic]
     stream = job.tokens * job.shape.dim
 
     # A block gathers and scatters its stream four times each. Recomputing gathers twice more; `full` scatters once.
-    narrow = (job.config.float8.recipe_name == "tensorwise") * sum(job.float8.values()) / len(job.float8)
+    narrow = (
+        (job.config.float8.recipe_name == "tensorwise") * sum(job.float8.values()) / len(job.float8)
+    )
     gathers, scatters = 4 * blocks + 2 * redone, 4 * blocks + wholly + 2 * ends
     tensor = stream * (gathers * (job.width - narrow * (job.width - 1)) + scatters * job.width)
     exchanges = 2 * blocks + wholly
@@ -53,11 +55,22 @@ def traffic(job: Job, stages: list[Stage], device: Device) -> dict[str, Traffic]
     units = (blocks + tables) * (fetches(job) + job.regathers * forwards + reductions(job))
     return {
         "tensor": along(tp, 1, forwards * tensor, forwards * (gathers + scatters)),
-        "context": along(layout.context, tp, forwards * context, forwards * 2 * exchanges, ring=False),
+        "context": along(
+            layout.context, tp, forwards * context, forwards * 2 * exchanges, ring=False
+        ),
         "shard": along(job.shards, tp, shard, units),
-        "replicate": along(layout.replicate, copy, all_reduces * 8 * parameters / job.shards, 2 * all_reduces * blocks),
+        "replicate": along(
+            layout.replicate,
+            copy,
+            all_reduces * 8 * parameters / job.shards,
+            2 * all_reduces * blocks,
+        ),
         "pipeline": along(
-            min(layout.pipeline, 2), copy * layout.replicate, 2 * sends * stream * job.width / tp, sends, ring=False
+            min(layout.pipeline, 2),
+            copy * layout.replicate,
+            2 * sends * stream * job.width / tp,
+            sends,
+            ring=False,
         ),
     }
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from titanlite.build import Engine
 from titanlite.data import Corpus
 from titanlite.errors import RunError
+from titanlite.evaluation.generation import sample_texts
+from titanlite.evaluation.scoring import score
 from titanlite.float8.health import measuring_health
-from titanlite.inference.evaluation import score
-from titanlite.inference.generation import sample_texts
 from titanlite.log import logger
 from titanlite.metrics.reporter import Reporter
 from titanlite.run.memory import log_measured
@@ -42,9 +42,13 @@ def validate(engine: Engine, corpus: Corpus, reporter: Reporter, step: int) -> N
             reporter.log_validation(step, score(engine.runner, corpus.held_out)[0])
         named = engine.config.model.tokenizer_path or any(part.tokenizer for part in corpus.parts)
         if (count := settings.generate_samples) and not named:
-            logger.info("No text is sampled, because model.tokenizer_path does not say what made the token files.")
+            logger.info(
+                "No text is sampled, because model.tokenizer_path does not say what made the token files."
+            )
         elif count:
-            for index, text in enumerate(sample_texts(engine, corpus.tokenizer, settings.prompt, count), 1):
+            for index, text in enumerate(
+                sample_texts(engine, corpus.tokenizer, settings.prompt, count), 1
+            ):
                 logger.info("Sample %d: %r", index, text)
                 reporter.write(step, {}, {f"samples/{index}": text})
     engine.world.set_timeout(comm.train_timeout_seconds)
@@ -55,8 +59,18 @@ def _reporting_fusion(engine: Engine) -> Iterator[None]:
     with count_fused_calls() as calls:
         yield
     layout = engine.world.layout
-    passes = sum(len(part.layers) for part in engine.parts) * layout.global_batch // (layout.data * layout.microbatch)
+    passes = (
+        sum(len(part.layers) for part in engine.parts)
+        * layout.global_batch
+        // (layout.data * layout.microbatch)
+    )
     if not calls:
-        raise RunError("Async TP fused no matmul with this model and torch. Turn enable_async_tensor_parallel off.")
+        raise RunError(
+            "Async TP fused no matmul with this model and torch. Turn enable_async_tensor_parallel off."
+        )
     emulated = " It is emulated over gloo." if engine.world.device.type == "cpu" else ""
-    logger.info("Async TP: fused %g matmuls per block with their collectives.%s", len(calls) / passes, emulated)
+    logger.info(
+        "Async TP: fused %g matmuls per block with their collectives.%s",
+        len(calls) / passes,
+        emulated,
+    )

@@ -24,7 +24,13 @@ class Reason(enum.IntEnum):
     SAVE_FAILED = 4
 
     def __str__(self) -> str:
-        return ("", "training.time_limit_minutes is near", "a signal came", "torchrun has gone", "a save failed")[self]
+        return (
+            "",
+            "training.time_limit_minutes is near",
+            "a signal came",
+            "torchrun has gone",
+            "a save failed",
+        )[self]
 
 
 class Stopper:
@@ -60,5 +66,7 @@ class Stopper:
 
     def _note(self, number: int, frame: object) -> None:
         self._signalled = True
-        if number == signal.SIGINT:  # a second Ctrl-C does not wait; schedulers repeat the other signals
+        if (
+            number == signal.SIGINT
+        ):  # a second Ctrl-C does not wait; schedulers repeat the other signals
             signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -65,10 +65,17 @@ _IMPLEMENTATIONS = (
 
 
 def _gather_and_consume(
-    shards: list[Tensor], consume: Callable[[list[Tensor], int], None], outs: list[Tensor], group: str, *_: Any
+    shards: list[Tensor],
+    consume: Callable[[list[Tensor], int], None],
+    outs: list[Tensor],
+    group: str,
+    *_: Any,
 ) -> None:
     ranks = resolve_group(group).size()
-    pieces = [all_gather_bytes(out, shard, group).chunk(ranks) for shard, out in zip(shards, outs, strict=True)]
+    pieces = [
+        all_gather_bytes(out, shard, group).chunk(ranks)
+        for shard, out in zip(shards, outs, strict=True)
+    ]
     for rank in range(ranks):
         consume([each[rank] for each in pieces], rank)
 

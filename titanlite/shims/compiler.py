@@ -63,14 +63,24 @@ class RecomputeWeightCasts(CustomPartitionerFn):
     Left alone, the partitioner saves each weight's cast or transpose, unsharded: 5 GiB a GPU for an 8B model.
     """
 
-    def __call__(self, gm: GraphModule, joint_inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    def __call__(
+        self, gm: GraphModule, joint_inputs: Any, **options: Any
+    ) -> tuple[GraphModule, GraphModule]:
         weights = options["static_lifetime_input_indices"]
-        from_weights = {node for node in gm.graph.find_nodes(op="placeholder") if _argument(node) in weights}
+        from_weights = {
+            node for node in gm.graph.find_nodes(op="placeholder") if _argument(node) in weights
+        }
         for node in gm.graph.nodes:
-            if node.op == "call_function" and node.all_input_nodes and set(node.all_input_nodes) <= from_weights:
+            if (
+                node.op == "call_function"
+                and node.all_input_nodes
+                and set(node.all_input_nodes) <= from_weights
+            ):
                 from_weights.add(node)
                 value = node.meta.get("val")
-                if isinstance(value, torch.Tensor) and value.ndim == 2 and min(value.shape) > 1:  # scales may stay
+                if (
+                    isinstance(value, torch.Tensor) and value.ndim == 2 and min(value.shape) > 1
+                ):  # scales may stay
                     node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
                     node.meta.setdefault("ac_graph_id", 0)
         return partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)

@@ -15,7 +15,12 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, FileSystemReader, SavePlan
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    FileSystemReader,
+    SavePlan,
+)
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
@@ -62,7 +67,10 @@ def write_pieces(path: Path, pieces: Iterable[tuple[MetadataIndex, Tensor]]) -> 
         for index, tensor in pieces:
             start, stream, tensor = file.tell(), _Summing(file), tensor.cpu()
             # torch.save writes all of a view's storage.
-            torch.save(tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone(), stream)  # type: ignore[arg-type]
+            torch.save(
+                tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone(),
+                stream,  # type: ignore
+            )
             if stream.error:
                 raise stream.error
             places[index] = _StorageInfo(path.name, start, file.tell() - start)
@@ -73,13 +81,17 @@ def write_pieces(path: Path, pieces: Iterable[tuple[MetadataIndex, Tensor]]) -> 
 
 
 def dump_metadata(metadata: Metadata, places: Places) -> bytes:
-    return pickle.dumps(Metadata(metadata.state_dict_metadata, storage_data=places, version=CURRENT_DCP_VERSION), 4)
+    return pickle.dumps(
+        Metadata(metadata.state_dict_metadata, storage_data=places, version=CURRENT_DCP_VERSION), 4
+    )
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, "").split():
-            raise ValueError(f".metadata refers to {module}.{name}, which titanlite never writes and will not run")
+            raise ValueError(
+                f".metadata refers to {module}.{name}, which titanlite never writes and will not run"
+            )
         return super().find_class(module, name)
 
 
@@ -107,4 +119,6 @@ def read_tensors(folder: Path, metadata: Metadata, tensors: dict[str, Tensor]) -
     try:
         reader.read_data(planner.create_local_plan(), planner).wait()
     except pickle.UnpicklingError:
-        raise ValueError("a piece holds an object that titanlite never writes and will not run") from None
+        raise ValueError(
+            "a piece holds an object that titanlite never writes and will not run"
+        ) from None

@@ -33,7 +33,9 @@ def resolve_group(group: Any) -> dist.ProcessGroup:
 def all_gather_bytes(out: Tensor, shard: Tensor, group: Any) -> Tensor:
     """gloo knows no float8 type, and a gather needs none."""
     flat = shard.contiguous().view(-1)
-    dist.all_gather_into_tensor(out.view(-1).view(torch.uint8), flat.view(torch.uint8), resolve_group(group))
+    dist.all_gather_into_tensor(
+        out.view(-1).view(torch.uint8), flat.view(torch.uint8), resolve_group(group)
+    )
     return out
 
 

@@ -24,7 +24,9 @@ def fake_group(rank: int, size: int) -> Iterator[None]:
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     try:
         # Stages vote on whether all their shapes were stated. Ours are, but no answer would come.
-        with mock.patch.object(PipelineStage, "_warmup_backward_result", return_value=np.ones(1), create=True):
+        with mock.patch.object(
+            PipelineStage, "_warmup_backward_result", return_value=np.ones(1), create=True
+        ):
             yield
     finally:
         dist.destroy_process_group()
@@ -42,7 +44,9 @@ def fake_tensors() -> Iterator[None]:
         # A GPU's kernel keeps only its input, as this product does. The CPU's keeps float32 copies too.
         return rms_norm(x, shape, weight, eps) if torch.compiler.is_compiling() else x * weight
 
-    def widening_addmm(*args: Any, **kwargs: Any) -> Tensor:  # on 2.11 its fake form mistakes out_dtype for beta
+    def widening_addmm(
+        *args: Any, **kwargs: Any
+    ) -> Tensor:  # on 2.11 its fake form mistakes out_dtype for beta
         return kwargs["out"] if {"out", "out_dtype"} <= kwargs.keys() else addmm(*args, **kwargs)
 
     def reinterpret(x: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
@@ -53,9 +57,13 @@ def fake_tensors() -> Iterator[None]:
         mock.patch.object(FakeTensor, "is_cpu", False),  # the head then takes a GPU's path
         mock.patch.object(torch, "addmm", widening_addmm),
         mock.patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
-        mock.patch.object(extern_kernels, "_scaled_mm", lambda *_, out, **__: out),  # it has no fake form
+        mock.patch.object(
+            extern_kernels, "_scaled_mm", lambda *_, out, **__: out
+        ),  # it has no fake form
         mock.patch.object(torch._C._dynamo.guards, "_reinterpret_tensor", reinterpret),
-        torch._inductor.config.patch({"cpp.vec_isa_ok": False, "alignment_asserts": False, "compile_threads": 1}),
+        torch._inductor.config.patch(
+            {"cpp.vec_isa_ok": False, "alignment_asserts": False, "compile_threads": 1}
+        ),
         FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
     ):
         yield

@@ -12,7 +12,9 @@ from torchao.float8.float8_training_tensor import GemmInputRole, LinearMMConfig,
 
 def matmul_config(emulate: bool) -> LinearMMConfig:
     """As a tensorwise linear layer has it: fast accumulation in forward only."""
-    return LinearMMConfig(ScaledMMConfig(emulate, True), ScaledMMConfig(emulate), ScaledMMConfig(emulate))
+    return LinearMMConfig(
+        ScaledMMConfig(emulate, True), ScaledMMConfig(emulate), ScaledMMConfig(emulate)
+    )
 
 
 def to_float8(tensor: Tensor, role: str, config: LinearMMConfig) -> Tensor:

@@ -8,7 +8,9 @@ from torch.distributed.tensor import DTensor
 def local(tensor: Tensor) -> Tensor:
     """This rank's values as an ordinary tensor that shares their memory."""
     tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return getattr(tensor, "_tensor", tensor).detach()  # torchao wraps weights that it gathers in float8
+    return getattr(
+        tensor, "_tensor", tensor
+    ).detach()  # torchao wraps weights that it gathers in float8
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -30,7 +32,9 @@ def shard_like(full: Tensor, like: Tensor) -> Tensor:
         # A view, where distribute_tensor copies twice. Tensor parallelism, the last axis, splits first.
         for axis, placement in reversed(list(enumerate(like.placements))):
             if (dim := getattr(placement, "dim", None)) is not None:
-                full = piece(full, dim, like.device_mesh.size(axis), like.device_mesh.get_local_rank(axis))
+                full = piece(
+                    full, dim, like.device_mesh.size(axis), like.device_mesh.get_local_rank(axis)
+                )
     return full
 
 
@@ -41,7 +45,11 @@ def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
 
 
 def fused_adamw(
-    tensors: list[tuple[Tensor, Tensor, Tensor, Tensor]], step: Tensor, divisor: Tensor, skip: Tensor, **settings: float
+    tensors: list[tuple[Tensor, Tensor, Tensor, Tensor]],
+    step: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    **settings: float,
 ) -> None:
     """AdamW on (weight, gradient, mean, square) tuples. torch.optim's wrapper wants a step counter for each."""
     weights, gradients, means, squares = map(list, zip(*tensors, strict=True))

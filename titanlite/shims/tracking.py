@@ -14,7 +14,11 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass_type,
+)
 from torch.utils._pytree import tree_leaves
 
 
@@ -32,7 +36,9 @@ class Tracker(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise dynamo would run the code uncompiled
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor or a float8 tensor unwraps itself, and comes back
         result = function(*args, **kwargs or {})
@@ -61,7 +67,9 @@ class Tracker(TorchDispatchMode):
         return {self._live[id(each.untyped_storage())][0] for each in tensors}
 
     def peak(self, ignoring: set[int] | frozenset[int] = frozenset()) -> int:
-        return max(itertools.accumulate(change for which, change in self.changes if which not in ignoring))
+        return max(
+            itertools.accumulate(change for which, change in self.changes if which not in ignoring)
+        )
 
 
 @contextlib.contextmanager
@@ -70,15 +78,21 @@ def track_memory() -> Iterator[Tracker]:
     tracker, resize = Tracker(), torch.UntypedStorage.resize_
     infer = ShardingPropagator._propagate_tensor_meta_non_cached
 
-    def resize_and_note(storage: torch.UntypedStorage, size: int) -> None:  # how FSDP frees gathered weights
+    def resize_and_note(
+        storage: torch.UntypedStorage, size: int
+    ) -> None:  # how FSDP frees gathered weights
         resize(storage, size)
         tracker.note(storage)
 
-    def infer_unseen(*args: Any) -> Any:  # DTensor finds shapes by running operators on whole fake tensors
+    def infer_unseen(
+        *args: Any,
+    ) -> Any:  # DTensor finds shapes by running operators on whole fake tensors
         with _disable_current_modes():
             return infer(*args)
 
-    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> Tensor:  # inductor's own bypasses the dispatcher
+    def allocate(
+        size: Any, stride: Any, dtype: torch.dtype
+    ) -> Tensor:  # inductor's own bypasses the dispatcher
         return torch.empty_strided(size, stride, dtype=dtype)
 
     with (

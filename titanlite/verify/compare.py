@@ -10,6 +10,7 @@ from torch import Tensor
 from titanlite.build import build_engine, compute_dtype
 from titanlite.config import Config, model_shape
 from titanlite.config.schema import Parallelism
+from titanlite.data import Batch, make_batch
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, local_device
 from titanlite.shims.distributed import forget_meshes
@@ -67,21 +68,31 @@ def measure(config: Config, world_size: int) -> Measures:
         return {name: whole(each.to(world.device)).cpu().clone() for name, each in tensors.items()}
 
     def rows(seed: int) -> np.ndarray:
-        random, size = np.random.default_rng(seed), (world.layout.global_batch, config.training.seq_len + 1)
-        ids = np.where(random.random(size) < 0.1, SEPARATOR, random.integers(shape.vocab_size, size=size))
+        random, size = (
+            np.random.default_rng(seed),
+            (world.layout.global_batch, config.training.seq_len + 1),
+        )
+        ids = np.where(
+            random.random(size) < 0.1, SEPARATOR, random.integers(shape.vocab_size, size=size)
+        )
         for row in ids:  # unequal counts of labels expose a mean of means
             row[random.integers(len(row) // 2, len(row) + 1) :] = -1
         return np.split(ids, world.layout.data)[world.data_rank]
 
+    def batch(rows: np.ndarray) -> Batch:
+        return make_batch(rows, SEPARATOR if config.model.document_masking else None)
+
     initial = gathered(engine.weights())
-    share = engine.runner.train(rows(1))
+    share = engine.runner.train(batch(rows(1)))
     gradients = gathered({name: each.grad for name, each in engine.optimizer.parameters.items()})  # type: ignore[misc]
     first = engine.optimizer.step(1, config.optimizer.lr, share)
     engine.weights_changed()
     # Validation sits between the steps, where it could leave outdated weights gathered.
     batches = np.split(rows(2), world.layout.accumulation)
-    loss, tokens = world.sum(torch.stack([engine.runner.evaluate(each) for each in batches]).sum(0))
-    second = engine.optimizer.step(2, config.optimizer.lr, engine.runner.train(rows(3)))
+    loss, tokens = world.sum(
+        torch.stack([engine.runner.evaluate(batch(each)) for each in batches]).sum(0)
+    )
+    second = engine.optimizer.step(2, config.optimizer.lr, engine.runner.train(batch(rows(3))))
     final = gathered(engine.weights())
     world.sum(torch.zeros(1))  # no rank is still using a group
     world.close()
@@ -108,19 +119,24 @@ def plain_config(config: Config, world_size: int, device: torch.device) -> Confi
             "training.gather_once_per_step": False,
             "training.enable_cpu_offload": False,
             "activation_checkpoint.mode": "none",
-            "compile.enable": config.model.document_masking and device.type == "cuda",  # its kernel needs compile
+            "compile.enable": config.model.document_masking
+            and device.type == "cuda",  # its kernel needs compile
             "float8.enable_fsdp_float8_all_gather": False,
             "float8.precompute_float8_dynamic_scale_for_fsdp": False,
         }
     )
 
 
-def compare(ranks: list[Measures], reference: Measures, allowed: dict[str, float]) -> list[Deviation]:
+def compare(
+    ranks: list[Measures], reference: Measures, allowed: dict[str, float]
+) -> list[Deviation]:
     deviations = []
     for kind, limit in allowed.items():
         worst = {}
         for name, expected in reference[kind].items():
-            found = [each[kind][name] for each in ranks if name in each[kind]]  # pipeline ranks hold different names
+            found = [
+                each[kind][name] for each in ranks if name in each[kind]
+            ]  # pipeline ranks hold different names
             worst[name] = max((_distance(each, expected) for each in found), default=math.inf)
         name = max(worst, key=worst.__getitem__)
         deviations.append(Deviation(kind, name, worst[name], limit))
@@ -128,5 +144,7 @@ def compare(ranks: list[Measures], reference: Measures, allowed: dict[str, float
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
-    distance = ((found.double() - expected).norm() / expected.double().norm().clamp(min=1e-30)).item()
+    distance = (
+        (found.double() - expected).norm() / expected.double().norm().clamp(min=1e-30)
+    ).item()
     return math.inf if math.isnan(distance) else distance

@@ -25,16 +25,23 @@ def verify(config: Config, ranks: int) -> bool:
     own = dtype + (f" with float8 {config.float8.recipe_name}" if config.float8.enable else "")
     passes[own] = config.replace({"training.mixed_precision_param": dtype})
     shape = model_shape(config.model)
-    where = "GPUs" if device.type == "cuda" else "the CPU" + (f", as {gpus} GPUs are too few" if gpus else "")
+    where = (
+        "GPUs"
+        if device.type == "cuda"
+        else "the CPU" + (f", as {gpus} GPUs are too few" if gpus else "")
+    )
     print(
-        f"Running {resolve_layout(config, shape, ranks)} on {where}, with {shape.parameters:,} parameters.", flush=True
+        f"Running {resolve_layout(config, shape, ranks)} on {where}, with {shape.parameters:,} parameters.",
+        flush=True,
     )
     results = run_ranks(ranks, measure_all, list(passes.values()), gpus=device.type == "cuda")
     sound = True
     for index, (name, each) in enumerate(passes.items()):
         reference = results[0][index][1]
         print(f"\n{'In ' + name:<44}deviation    limit")
-        for found in compare([rank[index][0] for rank in results], reference or {}, limits(each, device)):
+        for found in compare(
+            [rank[index][0] for rank in results], reference or {}, limits(each, device)
+        ):
             verdict = "ok" if found.passed else f"FAILED at {found.name}"
             print(f"  {found.kind:<42}{found.value:>9.1e}{found.limit:>9.2g}  {verdict}")
             sound &= found.passed
@@ -46,5 +53,8 @@ def measure_all(configs: list[Config]) -> list[tuple[Measures, Measures | None]]
     logger.setLevel(logging.ERROR)
     size, device = dist.get_world_size(), local_device()
     measured = [measure(each, size) for each in configs]
-    references = [measure(plain_config(each, size, device), 1) if dist.get_rank() == 0 else None for each in configs]
+    references = [
+        measure(plain_config(each, size, device), 1) if dist.get_rank() == 0 else None
+        for each in configs
+    ]
     return list(zip(measured, references, strict=True))

@@ -11,7 +11,8 @@ from titanlite.parallel.layout import Layout
 def shrink(config: Config, shape: Shape, layout: Layout) -> tuple[Config, int]:
     """The small job and its number of ranks. Each degree above 1 becomes 2."""
     pp, replicate, shard, cp, tp = (
-        min(2, each) for each in (layout.pipeline, layout.replicate, layout.shard, layout.context, layout.tensor)
+        min(2, each)
+        for each in (layout.pipeline, layout.replicate, layout.shard, layout.context, layout.tensor)
     )
     # Where context parallelism has to copy KV heads, it still does.
     kv_heads = tp if (shape.n_kv_heads // layout.tensor) % layout.context else tp * max(cp, 2)
@@ -26,7 +27,9 @@ def shrink(config: Config, shape: Shape, layout: Layout) -> tuple[Config, int]:
         "model.head_dim": 64,
         "model.ffn_dim": 256,
         "model.vocab_size": 512,
-        **{f"model.{key}": getattr(shape, key) for key in ("qk_norm", "qkv_bias", "tie_embeddings")},
+        **{
+            f"model.{key}": getattr(shape, key) for key in ("qk_norm", "qkv_bias", "tie_embeddings")
+        },
         "training.seq_len": 128,
         "training.local_batch_size": local,
         "training.global_batch_size": local * replicate * shard * min(2, layout.accumulation),
@@ -53,5 +56,8 @@ def shrink(config: Config, shape: Shape, layout: Layout) -> tuple[Config, int]:
 
 def _filters(reasons: dict[str, str | None], shape: Shape) -> list[str]:
     """A kind of layer that is never converted stays so; one that sometimes is stays so in the first block."""
-    kept = {kind: [reasons[f"layers.{index}.{kind}"] for index in range(shape.n_layers)] for kind in shape.linears}
+    kept = {
+        kind: [reasons[f"layers.{index}.{kind}"] for index in range(shape.n_layers)]
+        for kind in shape.linears
+    }
     return [kind if all(why) else f"layers.0.{kind}" for kind, why in kept.items() if any(why)]

@@ -10,9 +10,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from titanlite.checkpoint import huggingface
-from titanlite.checkpoint.huggingface import INDEX, WEIGHTS, read_json, their_names
-from titanlite.checkpoint.huggingface_tokenizer import PROBE
 from titanlite.checkpoint.store import Saved, find_checkpoint
 from titanlite.config import Config, Shape, model_shape
 from titanlite.config.schema import Model
@@ -20,13 +17,26 @@ from titanlite.config.shapes import PRESETS, shape_overrides
 from titanlite.data import Tokenizer, hub, load_tokenizer, sources
 from titanlite.data.tokenizer import MODEL_FILES
 from titanlite.errors import ConfigError, show
+from titanlite.huggingface import mapping
+from titanlite.huggingface.mapping import INDEX, WEIGHTS, read_json, their_names
+from titanlite.huggingface.tokenizer_files import PROBE
 from titanlite.log import logger
 from titanlite.models import Decoder
 from titanlite.models.fusion import fuse, split
 from titanlite.shims.tensors import local, shard_like
 
 # What decides which weights exist, and their sizes.
-_STRUCTURE = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "vocab_size", "qk_norm", "qkv_bias")
+_STRUCTURE = (
+    "dim",
+    "n_layers",
+    "n_heads",
+    "n_kv_heads",
+    "head_dim",
+    "ffn_dim",
+    "vocab_size",
+    "qk_norm",
+    "qkv_bias",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +60,21 @@ class Pretrained:
     def check_code(self, named: Model) -> None:
         """These keys name code to run, and only the user may do that: a checkpoint's values are never imported."""
         own = self.config.model if self.config else Model()
-        keys = [key for key in ("block", "converters") if getattr(own, key) and not getattr(named, key)]
+        keys = [
+            key for key in ("block", "converters") if getattr(own, key) and not getattr(named, key)
+        ]
         if keys:
             needed = " and ".join(f"model.{key} = {show(getattr(own, key))}" for key in keys)
-            raise ConfigError(f"{self.name} was trained with {needed}. If you trust that code, name it again here.")
+            raise ConfigError(
+                f"{self.name} was trained with {needed}. If you trust that code, name it again here."
+            )
 
     def tokenizer(self, instead: str | None = None) -> Tokenizer:
         if not (path := instead or self.tokenizer_path):
-            logger.warning("%s names no tokenizer, so its ids are taken for bytes. --tokenizer names one.", self.name)
+            logger.warning(
+                "%s names no tokenizer, so its ids are taken for bytes. --tokenizer names one.",
+                self.name,
+            )
         tokenizer = load_tokenizer(path or "bytes")
         if tokenizer.vocab_size > self.shape.vocab_size:
             raise ConfigError(
@@ -82,10 +99,12 @@ def open_pretrained(name: str | Path) -> Pretrained:
             "Give a run's folder, a step's folder, a Hugging Face folder, or a Hub id such as Qwen/Qwen3-0.6B."
         )
     table = read_json(folder / "config.json")
-    shape = huggingface.shape_from_json(table, f"{name}/config.json")
+    shape = mapping.shape_from_json(table, f"{name}/config.json")
     tokenizer = name if any((folder / each).is_file() for each in MODEL_FILES) else None
     generation = read_json(file) if (file := folder / "generation_config.json").is_file() else table
-    return Pretrained(name, shape, tokenizer, functools.partial(_read, folder, repo, shape), generation=generation)
+    return Pretrained(
+        name, shape, tokenizer, functools.partial(_read, folder, repo, shape), generation=generation
+    )
 
 
 def from_checkpoint(saved: Saved) -> Pretrained:
@@ -93,7 +112,12 @@ def from_checkpoint(saved: Saved) -> Pretrained:
     unknown = saved.config.model.tokenizer_path is None and saved.state["data"]["tokenizer"] is None
     tokenizer = None if unknown else saved.tokenizer_path
     return Pretrained(
-        str(saved.path), saved.shape, tokenizer, saved.load_weights, saved.config, saved.state["global_batch"]
+        str(saved.path),
+        saved.shape,
+        tokenizer,
+        saved.load_weights,
+        saved.config,
+        saved.state["global_batch"],
     )
 
 
@@ -101,7 +125,10 @@ def _read(folder: Path, repo: str | None, shape: Shape, weights: dict[str, Tenso
     """One whole tensor at a time, of which this rank keeps its slice."""
     files = _locate(folder, repo, shape)
     for name, target in weights.items():
-        theirs, sizes = their_names(name), split(name, torch.empty(target.shape, device="meta"), shape)
+        theirs, sizes = (
+            their_names(name),
+            split(name, torch.empty(target.shape, device="meta"), shape),
+        )
         if not theirs or not files.keys() >= set(theirs):
             raise ConfigError(
                 f"{repo or folder} has no {' or '.join(each for each in theirs if each not in files) or name}. Check "
@@ -120,7 +147,11 @@ def _read(folder: Path, repo: str | None, shape: Shape, weights: dict[str, Tenso
 def _locate(folder: Path, repo: str | None, shape: Shape) -> dict[str, Path]:
     """Each tensor's file. A tensor that the decoder would leave unused means that this is some other model."""
     sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
-    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())) if sharded else [WEIGHTS]
+    names = (
+        sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+        if sharded
+        else [WEIGHTS]
+    )
     if repo and not all((folder / each).is_file() for each in names):
         logger.info("Downloading the weights of %s.", repo)
         folder = hub.model_files(repo, names, f'The model "{repo}"')
@@ -130,7 +161,9 @@ def _locate(folder: Path, repo: str | None, shape: Shape) -> dict[str, Path]:
     unused = {key for key in files.keys() - used if not key.endswith("rotary_emb.inv_freq")}
     if (head := "lm_head.weight") in unused:  # tied weights may be stored twice
         embedding = "model.embed_tokens.weight"
-        if embedding in files and torch.equal(_tensor(files[head], head), _tensor(files[embedding], embedding)):
+        if embedding in files and torch.equal(
+            _tensor(files[head], head), _tensor(files[embedding], embedding)
+        ):
             unused.remove(head)
     if unused:
         raise ConfigError(
@@ -154,7 +187,9 @@ def _tensor(file: Path, key: str) -> Tensor:
     return _open(file).get_tensor(key)  # a file that stayed open would keep all its pages mapped
 
 
-def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = None) -> tuple[Config, Shape]:
+def adopt(
+    config: Config, pretrained: Pretrained, reading: list[str] | None = None
+) -> tuple[Config, Shape]:
     """The config with the model's family, shape and tokenizer. RoPE may be changed, and tied weights untied.
 
     `reading` names the data that the model will be given, if that is not the training data.
@@ -172,7 +207,9 @@ def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = No
         if value != getattr(shape, key)
     ]
     keys = {
-        each.name: getattr(shape, each.name) for each in dataclasses.fields(Shape) if each.name in Model.model_fields
+        each.name: getattr(shape, each.name)
+        for each in dataclasses.fields(Shape)
+        if each.name in Model.model_fields
     }
     if pretrained.config:
         keys |= {"name": pretrained.config.model.name, "flavor": pretrained.config.model.flavor}
@@ -185,14 +222,22 @@ def adopt(config: Config, pretrained: Pretrained, reading: list[str] | None = No
                 "Remove the two keys."
             )
     elif not model.name.startswith("llama") and model.name != keys["name"]:
-        problems.append(f'model.name = "{model.name}", but {name} is a {keys["name"]} model. Remove the key.')
-    reading = reading or [each.path for each in config.data.sources] or [training.dataset_path or training.dataset]
+        problems.append(
+            f'model.name = "{model.name}", but {name} is a {keys["name"]} model. Remove the key.'
+        )
+    reading = (
+        reading
+        or [each.path for each in config.data.sources]
+        or [training.dataset_path or training.dataset]
+    )
     problems += _tokenizer_problems(model.tokenizer_path, pretrained, reading)
     if problems:
         raise ConfigError(*problems)
     for key, value in changes.items():
         if value != (before := getattr(pretrained.shape, key)):
-            logger.info("model.%s = %s replaces the %s of %s.", key, show(value), show(before), name)
+            logger.info(
+                "model.%s = %s replaces the %s of %s.", key, show(value), show(before), name
+            )
     keys["tokenizer_path"] = model.tokenizer_path or pretrained.tokenizer_path
     return config.replace({f"model.{key}": value for key, value in keys.items()}), shape
 
@@ -205,19 +250,33 @@ def _nearest_preset(shape: Shape) -> dict[str, str]:
     """Only a label: every shape key is set beside it."""
     for family, flavors in reversed(PRESETS.items()):
         for flavor in flavors:
-            if _structure(model_shape(Model.model_validate({"name": family, "flavor": flavor}))) == _structure(shape):
+            if _structure(
+                model_shape(Model.model_validate({"name": family, "flavor": flavor}))
+            ) == _structure(shape):
                 return {"name": family, "flavor": flavor}
-    return {"name": huggingface.model_type(shape).replace("llama", "llama3"), "flavor": Model().flavor}
+    return {"name": mapping.model_type(shape).replace("llama", "llama3"), "flavor": Model().flavor}
 
 
 def _tokenizer_problems(named: str | None, pretrained: Pretrained, data: list[str]) -> list[str]:
     own = pretrained.tokenizer_path
     if not named and not own and not _are_token_ids(data):
-        return [f"{pretrained.name} has no tokenizer. Name the one that it learnt in model.tokenizer_path."]
-    if named and own and named != own and load_tokenizer(named).encode(PROBE) != load_tokenizer(own).encode(PROBE):
-        return [f'model.tokenizer_path = "{named}" gives other ids than that of {pretrained.name}. Remove the key.']
+        return [
+            f"{pretrained.name} has no tokenizer. Name the one that it learnt in model.tokenizer_path."
+        ]
+    if (
+        named
+        and own
+        and named != own
+        and load_tokenizer(named).encode(PROBE) != load_tokenizer(own).encode(PROBE)
+    ):
+        return [
+            f'model.tokenizer_path = "{named}" gives other ids than that of {pretrained.name}. Remove the key.'
+        ]
     return []
 
 
 def _are_token_ids(paths: list[str]) -> bool:
-    return all(any(name.lower().endswith(".npy") for name in (path, *sources.matching(path))) for path in paths)
+    return all(
+        any(name.lower().endswith(".npy") for name in (path, *sources.matching(path)))
+        for path in paths
+    )

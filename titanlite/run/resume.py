@@ -7,8 +7,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from titanlite.checkpoint.export import check_exportable
-from titanlite.checkpoint.pretrained import adopt, from_checkpoint, open_pretrained
 from titanlite.checkpoint.store import (
     Damaged,
     Saved,
@@ -24,28 +22,64 @@ from titanlite.checkpoint.store import (
 from titanlite.config import Config, model_shape
 from titanlite.data import Loader, Tokenizer
 from titanlite.errors import ConfigError, either, show
+from titanlite.huggingface.export import check_exportable
+from titanlite.huggingface.pretrained import adopt, from_checkpoint, open_pretrained
 from titanlite.log import logger
 from titanlite.optim import learning_rate
 from titanlite.shims.tensors import local
 
 # Settings that leave a run's course as it was.
 _INCIDENTAL = (
-    *("job.", "parallelism.", "activation_checkpoint.", "compile.", "checkpoint.", "validation.", "metrics."),
-    *("profiling.", "comm.", "training.steps", "training.local_batch_size", "training.time_limit_minutes"),
-    *("training.gather_once_per_step", "training.reduce_once_per_step", "training.loss_chunk_tokens"),
-    *("training.enable_cpu_offload", "training.gc_freq", "data.cache_folder", "data.prefetch", "data.retries"),
-    *("data.allow_changes", "model.print_after_conversion", "float8.health_freq", "debug.deterministic"),
+    *(
+        "job.",
+        "parallelism.",
+        "activation_checkpoint.",
+        "compile.",
+        "checkpoint.",
+        "validation.",
+        "metrics.",
+    ),
+    *(
+        "profiling.",
+        "comm.",
+        "training.steps",
+        "training.local_batch_size",
+        "training.time_limit_minutes",
+    ),
+    *(
+        "training.gather_once_per_step",
+        "training.reduce_once_per_step",
+        "training.loss_chunk_tokens",
+    ),
+    *(
+        "training.enable_cpu_offload",
+        "training.gc_freq",
+        "data.cache_folder",
+        "data.prefetch",
+        "data.retries",
+    ),
+    *(
+        "data.allow_changes",
+        "model.print_after_conversion",
+        "float8.health_freq",
+        "debug.deterministic",
+    ),
 )
 
 
-class Start:
+class StartingPoint:
     """Made before the process group and the model, so that what it refuses is refused at once."""
 
     def __init__(self, config: Config) -> None:
         settings, self.folder = config.checkpoint, checkpoint_folder(config)
         if not settings.enable and numbered(self.folder):
-            logger.warning("checkpoint.enable is off, so this run does not resume from those in %s.", self.folder)
-        self._older: Iterator[Saved] = sound_checkpoints(self.folder) if settings.enable else iter(())
+            logger.warning(
+                "checkpoint.enable is off, so this run does not resume from those in %s.",
+                self.folder,
+            )
+        self._older: Iterator[Saved] = (
+            sound_checkpoints(self.folder) if settings.enable else iter(())
+        )
         self.saved, self.pretrained = next(self._older, None), None
         self.resumed = self.saved is not None
         if source := settings.initial_load_path:
@@ -58,14 +92,18 @@ class Start:
             # Once the run has a checkpoint, the original is no longer needed.
             self.pretrained = from_checkpoint(self.saved) if self.saved else open_pretrained(source)
         self.config, self.shape = (
-            adopt(config, self.pretrained) if self.pretrained else (config, model_shape(config.model))
+            adopt(config, self.pretrained)
+            if self.pretrained
+            else (config, model_shape(config.model))
         )
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
         elif source and not self.saved and not settings.initial_load_model_only:
             self.saved = find_checkpoint(source)
             if self.saved is None:
-                raise ConfigError(f"{source} has only weights. Set checkpoint.initial_load_model_only = true.")
+                raise ConfigError(
+                    f"{source} has only weights. Set checkpoint.initial_load_model_only = true."
+                )
         if self.saved:
             self._refuse_another_run(self.saved)
         if settings.last_save_in_hf:
@@ -78,13 +116,19 @@ class Start:
         return self.saved.state["global_batch"] if self.saved else None
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if self.saved and self.saved.state["tokenizer"] != tokenizer.fingerprint and not self.config.data.allow_changes:
+        if (
+            self.saved
+            and self.saved.state["tokenizer"] != tokenizer.fingerprint
+            and not self.config.data.allow_changes
+        ):
             raise ConfigError(
                 f'model.tokenizer_path = "{self.config.model.tokenizer}" is not the tokenizer of {self.saved.path}. '
                 f'Use model.tokenizer_path = "{self.saved.tokenizer_path}", or start a run in another job.dump_folder.'
             )
 
-    def restore(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], loader: Loader) -> None:
+    def restore(
+        self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], loader: Loader
+    ) -> None:
         """Loads whatever there is to load, and sets the step and the tokens seen. A collective."""
         saved = self._load_newest(weights, optimizer)
         if saved is None:
@@ -92,17 +136,31 @@ class Start:
                 self.pretrained.load_weights(weights)
             origin = self.config.checkpoint.initial_load_path
             if origin or self.config.checkpoint.enable:
-                logger.info("No checkpoint to resume: starting at step 0, from %s.", origin or "random weights")
+                logger.info(
+                    "No checkpoint to resume: starting at step 0, from %s.",
+                    origin or "random weights",
+                )
             return
         logger.info("Resuming from %s, after step %d.", saved.path, saved.step)
-        self.excluded, left_out = sorted(self.config.checkpoint.exclude_from_loading), self._left_out(saved)
+        self.excluded, left_out = (
+            sorted(self.config.checkpoint.exclude_from_loading),
+            self._left_out(saved),
+        )
         if self.excluded:
-            what = "starts afresh" if left_out else "started afresh in an earlier launch, and is now resumed"
-            logger.warning("checkpoint.exclude_from_loading: %s %s.", " and ".join(self.excluded), what)
+            what = (
+                "starts afresh"
+                if left_out
+                else "started afresh in an earlier launch, and is now resumed"
+            )
+            logger.warning(
+                "checkpoint.exclude_from_loading: %s %s.", " and ".join(self.excluded), what
+            )
         if "dataloader" not in left_out:
             loader.load_state_dict(saved.state["data"])
         if changed := _changes(saved.config, self.config):
-            logger.warning("Settings have changed since that checkpoint: %s.", "; ".join(changed.values()))
+            logger.warning(
+                "Settings have changed since that checkpoint: %s.", "; ".join(changed.values())
+            )
         before, now = (learning_rate(each, saved.step) for each in (saved.config, self.config))
         if before != now:
             logger.warning(
@@ -111,16 +169,24 @@ class Start:
             )  # fmt: skip
         self.step, self.tokens_seen = saved.step, saved.state["tokens_seen"]
 
-    def _load_newest(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> Saved | None:
+    def _load_newest(
+        self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]
+    ) -> Saved | None:
         """Damage inside a tensor shows only to the rank that reads it. Then all go on to an older checkpoint."""
         while True:
             saved, fault = self.saved, None
             try:
                 if saved:
-                    saved.load(named_tensors(weights, {} if "optimizer" in self._left_out(saved) else optimizer))
+                    saved.load(
+                        named_tensors(
+                            weights, {} if "optimizer" in self._left_out(saved) else optimizer
+                        )
+                    )
             except Damaged as damaged:
                 fault = damaged.cause
-            origin = saved.path.name if saved else self.pretrained.name if self.pretrained else "none"
+            origin = (
+                saved.path.name if saved else self.pretrained.name if self.pretrained else "none"
+            )
             origins, faults = zip(*_from_all_ranks((origin, fault)), strict=True)
             if len(seen := sorted(set(origins))) > 1:
                 raise ConfigError(
@@ -142,21 +208,41 @@ class Start:
     def _go_back(self, step: int) -> None:
         """Only once: the same command, launched again after a failure, must not throw away what it has done."""
         newest, present = self.saved, dict(numbered(self.folder))
-        if newest and newest.step > step and newest.config.checkpoint.load_step == step and self._repeats(newest):
-            return logger.warning("checkpoint.load_step = %d was applied in an earlier launch of this run.", step)
+        if (
+            newest
+            and newest.step > step
+            and newest.config.checkpoint.load_step == step
+            and self._repeats(newest)
+        ):
+            return logger.warning(
+                "checkpoint.load_step = %d was applied in an earlier launch of this run.", step
+            )
         if step not in present:
-            remedy = f"Use {either(sorted(present))}, or -1 for the newest." if present else "It has no checkpoint."
+            remedy = (
+                f"Use {either(sorted(present))}, or -1 for the newest."
+                if present
+                else "It has no checkpoint."
+            )
             raise ConfigError(f"checkpoint.load_step = {step} is not in {self.folder}. {remedy}")
         self.saved = open_checkpoint(present[step])
 
     def _left_out(self, saved: Saved) -> list[str]:
         """Only once, like going back."""
         asked = sorted(self.config.checkpoint.exclude_from_loading)
-        return [] if self.resumed and saved.state["excluded"] == asked and self._repeats(saved) else asked
+        return (
+            []
+            if self.resumed and saved.state["excluded"] == asked and self._repeats(saved)
+            else asked
+        )
 
     def _repeats(self, saved: Saved) -> bool:
-        steering = {key for key in _changes(saved.config, self.config) if not key.startswith(_INCIDENTAL)}
-        if self.config.training.global_batch_size in (-1, saved.state["global_batch"]):  # the same, named or not
+        steering = {
+            key for key in _changes(saved.config, self.config) if not key.startswith(_INCIDENTAL)
+        }
+        if self.config.training.global_batch_size in (
+            -1,
+            saved.state["global_batch"],
+        ):  # the same, named or not
             steering.discard("training.global_batch_size")
         return not steering
 
@@ -178,16 +264,25 @@ class Start:
                 "optimizer afresh with --checkpoint.exclude_from_loading optimizer."
             )
         if saved.state["weights_only"] and "optimizer" not in self._left_out(saved):
-            raise ConfigError(f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true.")
+            raise ConfigError(
+                f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true."
+            )
 
 
 def _changes(old: Config, new: Config) -> dict[str, str]:
-    skipped = {"job": {"config_file"}, "model": {"tokenizer_path"}}  # the tokenizer is compared by its content
+    skipped = {
+        "job": {"config_file"},
+        "model": {"tokenizer_path"},
+    }  # the tokenizer is compared by its content
     return _differences(old.flat(exclude=skipped), new.flat(exclude=skipped))
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    return {key: f"{key} was {show(old[key])} and is {show(new[key])}" for key in new if old[key] != new[key]}
+    return {
+        key: f"{key} was {show(old[key])} and is {show(new[key])}"
+        for key in new
+        if old[key] != new[key]
+    }
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

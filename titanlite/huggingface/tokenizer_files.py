@@ -8,9 +8,14 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from titanlite.checkpoint.huggingface import read_json
-from titanlite.data.tokenizer import JsonTokenizer, SentencePieceTokenizer, TiktokenTokenizer, Tokenizer
+from titanlite.data.tokenizer import (
+    JsonTokenizer,
+    SentencePieceTokenizer,
+    TiktokenTokenizer,
+    Tokenizer,
+)
 from titanlite.errors import ConfigError
+from titanlite.huggingface.mapping import read_json
 
 PROBE = " It's 12345 o'clock:  the naïve café in 東京 is open 🙂\n\ndef main(argv):\n\treturn  None \r\n"
 _SPACE = "▁"
@@ -21,7 +26,9 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, model_type: str) -> None
     settings: dict[str, Any] = {}
     if isinstance(tokenizer, JsonTokenizer):
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        settings = {key: value for file in tokenizer.files[1:] for key, value in read_json(file).items()}
+        settings = {
+            key: value for file in tokenizer.files[1:] for key, value in read_json(file).items()
+        }
     elif isinstance(tokenizer, SentencePieceTokenizer):
         backend = _sentencepiece(tokenizer)
     elif isinstance(tokenizer, TiktokenTokenizer):
@@ -29,17 +36,25 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, model_type: str) -> None
     else:
         backend = _byte_level({bytes([each]): each for each in range(256)}, ["<|endoftext|>"], None)
     bos = None if tokenizer.bos_id is None else backend.id_to_token(tokenizer.bos_id)
-    if backend.encode("").ids != tokenizer.start_ids:  # a prompt must begin as the documents did in training
+    if (
+        backend.encode("").ids != tokenizer.start_ids
+    ):  # a prompt must begin as the documents did in training
         start = [(bos, each) for each in tokenizer.start_ids]
-        first, second = ([*(f"{bos}:{n}" for _ in start), f"${part}:{n}"] for n, part in enumerate("AB"))
+        first, second = (
+            [*(f"{bos}:{n}" for _ in start), f"${part}:{n}"] for n, part in enumerate("AB")
+        )
         backend.post_processor = processors.TemplateProcessing(first, first + second, start)
     if backend.encode(PROBE).ids != tokenizer.start_ids + tokenizer.encode(PROBE):
-        raise ConfigError(f"{tokenizer.files[0]} has no equal as a tokenizer.json. Name one with --tokenizer.")
+        raise ConfigError(
+            f"{tokenizer.files[0]} has no equal as a tokenizer.json. Name one with --tokenizer."
+        )
     backend.save(str(folder / "tokenizer.json"))
 
     # Any other class would replace parts of tokenizer.json with its own.
     is_qwens = str(settings.get("tokenizer_class")).startswith("Qwen2")
-    settings = {key: value for key, value in settings.items() if key not in ("auto_map", "add_prefix_space")}
+    settings = {
+        key: value for key, value in settings.items() if key not in ("auto_map", "add_prefix_space")
+    }
     settings |= {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": bos,
@@ -60,18 +75,33 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, model_type: str) -> None
 def _merges(ranks: dict[str, float]) -> list[tuple[str, str]]:
     """Both libraries join whichever neighbours make the best piece, so every way to make a piece is a merge."""
     pairs = [(piece[:cut], piece[cut:]) for piece in ranks for cut in range(len(piece) - 1, 0, -1)]
-    return sorted((pair for pair in pairs if pair[0] in ranks and pair[1] in ranks), key=lambda p: ranks[p[0] + p[1]])
+    return sorted(
+        (pair for pair in pairs if pair[0] in ranks and pair[1] in ranks),
+        key=lambda p: ranks[p[0] + p[1]],
+    )
 
 
-def _byte_level(ranks: dict[bytes, int], special: list[str], pattern: str | None) -> tokenizers.Tokenizer:
+def _byte_level(
+    ranks: dict[bytes, int], special: list[str], pattern: str | None
+) -> tokenizers.Tokenizer:
     # A printable byte stands for itself, and the others take the characters from 256 on.
     printable = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = {byte: 256 + n for n, byte in enumerate(each for each in range(256) if chr(each) not in printable)}
-    vocabulary = {token.decode("latin-1").translate(stand_ins): rank for token, rank in ranks.items()}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(dict(vocabulary)), ignore_merges=True))
+    stand_ins = {
+        byte: 256 + n
+        for n, byte in enumerate(each for each in range(256) if chr(each) not in printable)
+    }
+    vocabulary = {
+        token.decode("latin-1").translate(stand_ins): rank for token, rank in ranks.items()
+    }
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocabulary, _merges(dict(vocabulary)), ignore_merges=True)
+    )
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.Sequence([*splits, to_bytes]),
+        decoders.ByteLevel(),
+    )
     backend.add_special_tokens(special)
     return backend
 
@@ -82,7 +112,9 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     proto = ModelProto.FromString(tokenizer.backend.serialized_model_proto())
     trained, rules, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
     pieces, unknown = proto.pieces, tokenizer.backend.unk_id()
-    whole = sorted((each.piece for each in pieces if each.type == kinds.USER_DEFINED), key=len, reverse=True)
+    whole = sorted(
+        (each.piece for each in pieces if each.type == kinds.USER_DEFINED), key=len, reverse=True
+    )
     model: models.Model
     if trained.model_type == trained.UNIGRAM:
         # Pieces that text cannot spell, such as <0x41>, get a score that keeps them out of any segmentation.
@@ -99,14 +131,20 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
             ignore_merges=bool(whole),
         )
     backend = tokenizers.Tokenizer(model)
-    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[Any] = (
+        [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    )
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     prefix = [normalizers.Prepend(_SPACE)] if rules.add_dummy_prefix else []
     backend.normalizer = normalizers.Sequence([*steps, *prefix, normalizers.Replace(" ", _SPACE)])
     if whole:
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, whole))), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Split(
+            Regex("|".join(map(re.escape, whole))), "isolated"
+        )
     text = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*text, decoders.Strip(" ", left=len(prefix))])
-    backend.add_special_tokens([each.piece for each in pieces if each.type in (kinds.CONTROL, kinds.UNKNOWN)])
+    backend.add_special_tokens(
+        [each.piece for each in pieces if each.type in (kinds.CONTROL, kinds.UNKNOWN)]
+    )
     return backend

@@ -11,14 +11,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from titanlite.checkpoint import huggingface
 from titanlite.checkpoint.folder import PARTIAL, publish, sync
-from titanlite.checkpoint.huggingface_tokenizer import write_tokenizer
-from titanlite.checkpoint.pretrained import from_checkpoint
 from titanlite.checkpoint.store import Saved
 from titanlite.config import Shape
 from titanlite.config.schema import Model
 from titanlite.errors import ConfigError
+from titanlite.huggingface import mapping
+from titanlite.huggingface.pretrained import from_checkpoint
+from titanlite.huggingface.tokenizer_files import write_tokenizer
 from titanlite.log import logger
 from titanlite.models import create_model
 from titanlite.models.fusion import split
@@ -33,8 +33,10 @@ def check_exportable(model: Model, shape: Shape) -> None:
         unknown.append(f'model.block = "{model.block}"')
     if shape.qk_norm and shape.qkv_bias:
         unknown.append("both model.qk_norm and model.qkv_bias")
-    if huggingface.model_type(shape) == "llama" and shape.dim % shape.n_heads:
-        unknown.append(f"a model.dim = {shape.dim} that model.n_heads = {shape.n_heads} does not divide")
+    if mapping.model_type(shape) == "llama" and shape.dim % shape.n_heads:
+        unknown.append(
+            f"a model.dim = {shape.dim} that model.n_heads = {shape.n_heads} does not divide"
+        )
     if unknown:
         raise ConfigError(
             f"A model with {' and '.join(unknown)} cannot be exported, because no class in transformers computes it. "
@@ -46,16 +48,24 @@ def export(saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = Non
     """`dtype` is a name such as bfloat16. `out` appears whole or not at all."""
     check_exportable(saved.config.model, saved.shape)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{out} exists and is not an empty folder. Remove it, or export to another.")
+        raise ConfigError(
+            f"{out} exists and is not an empty folder. Remove it, or export to another."
+        )
     tokenizer, target = from_checkpoint(saved).tokenizer(tokenizer_path), out.resolve()
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-    settings = huggingface.shape_to_json(saved.shape, saved.config.training.seq_len) | ids | {"torch_dtype": dtype}
+    settings = (
+        mapping.shape_to_json(saved.shape, saved.config.training.seq_len)
+        | ids
+        | {"torch_dtype": dtype}
+    )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
-            folder = Path(scratch, "model")  # the scratch folder itself is readable by its owner alone
+            folder = Path(
+                scratch, "model"
+            )  # the scratch folder itself is readable by its owner alone
             folder.mkdir()
-            write_tokenizer(tokenizer, folder, huggingface.model_type(saved.shape))
+            write_tokenizer(tokenizer, folder, mapping.model_type(saved.shape))
             _write_json(folder / "config.json", settings)
             _write_json(folder / "generation_config.json", ids)
             _write_weights(saved, folder, getattr(torch, dtype))
@@ -63,24 +73,35 @@ def export(saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = Non
                 sync(each)
             publish(folder, target)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{out} cannot be written ({error}). Free some space, or choose another folder.") from None
+        raise ConfigError(
+            f"{out} cannot be written ({error}). Free some space, or choose another folder."
+        ) from None
     logger.info("Exported step %d to %s, in %s.", saved.step, out, dtype)
 
 
 def _write_weights(saved: Saved, folder: Path, dtype: torch.dtype) -> None:
     shards: list[dict[str, Tensor]] = [{}]
     for name, each in create_model(saved.config.model, saved.shape).to(dtype).named_parameters():
-        if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + each.nbytes > SHARD_BYTES:
+        if (
+            shards[-1]
+            and sum(other.nbytes for other in shards[-1].values()) + each.nbytes > SHARD_BYTES
+        ):
             shards.append({})
         shards[-1][name] = each
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else huggingface.WEIGHTS
+        file = (
+            f"model-{number:05}-of-{len(shards):05}.safetensors"
+            if len(shards) > 1
+            else mapping.WEIGHTS
+        )
         places |= dict.fromkeys(_write_shard(saved, shard, folder / file), file)
         shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask
     if len(shards) > 1:
         size = saved.shape.parameters * dtype.itemsize
-        _write_json(folder / huggingface.INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        _write_json(
+            folder / mapping.INDEX, {"metadata": {"total_size": size}, "weight_map": places}
+        )
 
 
 def _write_shard(saved: Saved, shard: dict[str, Tensor], file: Path) -> list[str]:
@@ -89,11 +110,13 @@ def _write_shard(saved: Saved, shard: dict[str, Tensor], file: Path) -> list[str
     theirs: dict[str, Tensor] = {}
     for name in shard:
         if not torch.stack(ours[name].aminmax()).isfinite().all():
-            raise ConfigError(f"{name} has values that {ours[name].dtype} cannot hold. Export in bfloat16 or float32.")
+            raise ConfigError(
+                f"{name} has values that {ours[name].dtype} cannot hold. Export in bfloat16 or float32."
+            )
         pieces = split(name, ours.pop(name), saved.shape)
         # Pieces may be views of one tensor, which safetensors refuses.
         copies = pieces if len(pieces) == 1 else [each.clone() for each in pieces]
-        theirs |= zip(huggingface.their_names(name), copies, strict=True)
+        theirs |= zip(mapping.their_names(name), copies, strict=True)
     save_file(theirs, file, {"format": "pt"})
     return list(theirs)
 

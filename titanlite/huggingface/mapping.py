@@ -77,7 +77,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         table = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{path} cannot be read as JSON ({error}). Copy or download it again.") from None
+        raise ConfigError(
+            f"{path} cannot be read as JSON ({error}). Copy or download it again."
+        ) from None
     if not isinstance(table, dict):
         raise ConfigError(f"{path} does not hold a JSON object. Copy or download it again.")
     return table
@@ -93,11 +95,15 @@ def shape_from_json(table: dict[str, Any], where: str) -> Shape:
         )
     rope = table.get("rope_scaling") or table.get("rope_parameters") or {}
     if not isinstance(rope, dict):
-        raise ConfigError(f"{where} has a rope_scaling or rope_parameters that is not a table. Correct it.")
+        raise ConfigError(
+            f"{where} has a rope_scaling or rope_parameters that is not a table. Correct it."
+        )
     rope = rope.get("full_attention", rope)
     table = table | {"rope_type": rope.get("type")} | rope
     table = {key: value for key, value in table.items() if value is not None}
-    refused = [key for key, values in _IMPLEMENTED.items() if key in table and table[key] not in values]
+    refused = [
+        key for key, values in _IMPLEMENTED.items() if key in table and table[key] not in values
+    ]
     if set(table.get("layer_types", [])) - {"full_attention"}:
         refused.append("layer_types")
     if refused:
@@ -110,11 +116,17 @@ def shape_from_json(table: dict[str, Any], where: str) -> Shape:
             keys |= _Scaling.model_validate(length | table).model_dump()
     except ValidationError as error:
         faults = "; ".join(f"{each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())
-        raise ConfigError(f"{where} is not valid ({faults}). Correct it, or download it again.") from None
+        raise ConfigError(
+            f"{where} is not valid ({faults}). Correct it, or download it again."
+        ) from None
     keys["n_kv_heads"] = keys["n_kv_heads"] or keys["n_heads"]
     if keys["n_heads"] % keys["n_kv_heads"]:
-        raise ConfigError(f"{where} has num_key_value_heads = {keys['n_kv_heads']}, which must divide the heads.")
-    keys["head_dim"] = keys["head_dim"] or (128 if kind == "qwen3" else keys["dim"] // keys["n_heads"])
+        raise ConfigError(
+            f"{where} has num_key_value_heads = {keys['n_kv_heads']}, which must divide the heads."
+        )
+    keys["head_dim"] = keys["head_dim"] or (
+        128 if kind == "qwen3" else keys["dim"] // keys["n_heads"]
+    )
     return Shape(**keys, qkv_bias=kind == "qwen2", qk_norm=kind == "qwen3")
 
 
@@ -126,7 +138,9 @@ def shape_to_json(shape: Shape, seq_len: int) -> dict[str, Any]:
     """In the keys of transformers 4, which 5 and the inference servers also read."""
 
     def aliased(keys: type[BaseModel]) -> dict[str, Any]:
-        return {field.alias or name: getattr(shape, name) for name, field in keys.model_fields.items()}
+        return {
+            field.alias or name: getattr(shape, name) for name, field in keys.model_fields.items()
+        }
 
     scaled, kind = shape.rope_scaling_factor != 1, model_type(shape)
     return {

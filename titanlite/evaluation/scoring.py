@@ -3,10 +3,10 @@
 import torch
 
 from titanlite.build import build_parts
-from titanlite.checkpoint.pretrained import Pretrained, adopt
 from titanlite.config import Config
 from titanlite.data import HeldOut, load_tokenizer, open_validation
 from titanlite.data.sources import validation_source
+from titanlite.huggingface.pretrained import Pretrained, adopt
 from titanlite.log import logger
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.pipeline import PipelineRunner
@@ -31,11 +31,17 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     source = validation_source(config)
     config, shape = adopt(config, model, reading=[source.path] if source else None)
     device, layout = local_device(), resolve_layout(config, shape, launched_size())
-    if config.model.document_masking and device.type == "cuda":  # uncompiled, its kernel holds every score at once
+    if (
+        config.model.document_masking and device.type == "cuda"
+    ):  # uncompiled, its kernel holds every score at once
         config = config.replace({"compile.enable": True})
     # validation.steps means what it did in the run.
-    sized = config.replace({"training.global_batch_size": model.global_batch or layout.global_batch})
-    data = open_validation(sized, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size)
+    sized = config.replace(
+        {"training.global_batch_size": model.global_batch or layout.global_batch}
+    )
+    data = open_validation(
+        sized, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size
+    )
     what = source.path if source else "the held-out fraction of the training data"
     logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)
     connect(config, device)
@@ -44,6 +50,8 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     for part in parts:
         materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else device)
         model.load_weights(dict(part.named_parameters()))
-    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(parts, config, world, data.separator)
+    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(
+        parts, config, world, data.separator
+    )
     result = score(runner, data)
     return result if world.rank == 0 else None

@@ -10,11 +10,11 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.utils import parametrize
 
 from titanlite.build import Engine, compute_dtype
-from titanlite.checkpoint.pretrained import Pretrained
 from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
 from titanlite.data import Tokenizer
 from titanlite.data.tokenizer import JsonTokenizer
+from titanlite.huggingface.pretrained import Pretrained
 from titanlite.models import Decoder, create_model
 from titanlite.models.attention import BACKENDS, Context
 from titanlite.parallel.layout import stage_layers, stage_ranks
@@ -33,7 +33,9 @@ class _Cache(Context):
     def __init__(self) -> None:
         self.past: tuple[Tensor, Tensor] | None = None
 
-    def replace_context(self, block: nn.Module, inputs: tuple[Tensor, Context]) -> tuple[Tensor, Context]:
+    def replace_context(
+        self, block: nn.Module, inputs: tuple[Tensor, Context]
+    ) -> tuple[Tensor, Context]:
         x, context = inputs
         self.cos, self.sin = context.cos, context.sin
         return x, self
@@ -43,7 +45,9 @@ class _Cache(Context):
             k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
         causal, self.past = self.past is None, (k, v)
         with sdpa_kernel(BACKENDS[1:]):  # cuDNN would build a new plan for every length
-            return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+            return nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=causal, enable_gqa=True
+            )
 
 
 def _is_cacheable(settings: Model) -> bool:
@@ -55,12 +59,16 @@ def sampling_model(
     settings: Model, shape: Shape, dtype: torch.dtype, rows: int = 1, layers: range | None = None
 ) -> Decoder:
     """On the meta device. It serves one call of `sample`, and gives the logits of each row's last token alone."""
-    model = create_model(settings.model_copy(update={"document_masking": False}), shape, layers, dtype).eval()
+    model = create_model(
+        settings.model_copy(update={"document_masking": False}), shape, layers, dtype
+    ).eval()
     if _is_cacheable(settings):
         for block in model.layers.values():
             block.register_forward_pre_hook(_Cache().replace_context)
     if model.head is not None:
-        model.head.register_forward_pre_hook(lambda _, inputs: (inputs[0].unflatten(0, (rows, -1))[:, -1], None))
+        model.head.register_forward_pre_hook(
+            lambda _, inputs: (inputs[0].unflatten(0, (rows, -1))[:, -1], None)
+        )
     return model
 
 
@@ -86,7 +94,11 @@ def sample(
     stop_ids: Collection[int],
 ) -> list[list[int]]:
     """The new tokens of each row of `ids`, up to a stop id. `pick` takes the logits and the ids so far."""
-    start, seen, stops = ids.shape[1], 0, torch.tensor(list(stop_ids), dtype=ids.dtype, device=ids.device)
+    start, seen, stops = (
+        ids.shape[1],
+        0,
+        torch.tensor(list(stop_ids), dtype=ids.dtype, device=ids.device),
+    )
     for _ in range(limit):
         positions = torch.arange(seen, ids.shape[1], device=ids.device).expand(len(ids), -1)
         logits = forward(ids[:, seen:], positions)
@@ -94,7 +106,11 @@ def sample(
         ids = torch.cat([ids, pick(logits, ids)[:, None]], dim=1)
         if torch.isin(ids[:, start:], stops).any(1).all():
             break
-    return [row[running].tolist() for row in ids[:, start:] for running in [torch.isin(row, stops).cumsum(0) == 0]]
+    return [
+        row[running].tolist()
+        for row in ids[:, start:]
+        for running in [torch.isin(row, stops).cumsum(0) == 0]
+    ]
 
 
 def as_text(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -103,7 +119,13 @@ def as_text(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 
 def generate(
-    source: Pretrained, settings: Model, tokenizer: Tokenizer, prompt: str, temperature: float, limit: int, seed: int
+    source: Pretrained,
+    settings: Model,
+    tokenizer: Tokenizer,
+    prompt: str,
+    temperature: float,
+    limit: int,
+    seed: int,
 ) -> str:
     """The prompt and its continuation. A Hugging Face model starts, stops and shuns repeats as its files say."""
     device = local_device()
@@ -116,11 +138,16 @@ def generate(
         start = tokenizer.backend.encode(prompt).ids or start
     stop = source.generation.get("eos_token_id")
     stop_ids = stop if isinstance(stop, list) else [tokenizer.eos_id if stop is None else stop]
-    penalty, generator = source.generation.get("repetition_penalty") or 1, torch.Generator(device).manual_seed(seed)
+    penalty, generator = (
+        source.generation.get("repetition_penalty") or 1,
+        torch.Generator(device).manual_seed(seed),
+    )
 
     def pick(logits: Tensor, ids: Tensor) -> Tensor:
         used = logits.float().gather(1, ids)
-        logits = logits.float().scatter(1, ids, torch.where(used < 0, used * penalty, used / penalty))
+        logits = logits.float().scatter(
+            1, ids, torch.where(used < 0, used * penalty, used / penalty)
+        )
         return choose(logits, temperature, generator)
 
     [new] = sample(model, pick, settings, torch.tensor([start], device=device), limit, stop_ids)
@@ -148,18 +175,30 @@ def sample_texts(engine: Engine, tokenizer: Tokenizer, prompt: str, count: int) 
     weights, dtype, owners = engine.weights(), engine.parts[0].compute_dtype, stage_ranks(config)
     stages: list[Decoder | None] = []
     for layers, owner in zip(stage_layers(config, shape), owners, strict=True):
-        stage = sampling_model(config.model, shape, dtype, count, layers) if owner == world.pipeline_rank else None
+        stage = (
+            sampling_model(config.model, shape, dtype, count, layers)
+            if owner == world.pipeline_rank
+            else None
+        )
         if stage is not None:
-            names = {id(each): name for name, each in stage.named_parameters()}  # a tied weight has one name
+            names = {
+                id(each): name for name, each in stage.named_parameters()
+            }  # a tied weight has one name
             for path, each in list(stage.named_parameters(remove_duplicate=False)):
                 module, _, key = path.rpartition(".")
                 gathered = _Gathered(weights[names[id(each)]], world.device, dtype)
-                parametrize.register_parametrization(stage.get_submodule(module), key, gathered, unsafe=True)
+                parametrize.register_parametrization(
+                    stage.get_submodule(module), key, gathered, unsafe=True
+                )
         stages.append(stage)
 
     def forward(x: Tensor, positions: Tensor) -> Tensor:
         for index, (stage, owner) in enumerate(zip(stages, owners, strict=True), 1):
-            size = (count, shape.vocab_size) if index == len(stages) else (positions.numel(), shape.dim)
+            size = (
+                (count, shape.vocab_size)
+                if index == len(stages)
+                else (positions.numel(), shape.dim)
+            )
             x = x.new_empty(size, dtype=dtype) if stage is None else stage(x, positions)
             if len(stages) > 1:
                 dist.broadcast(x, group=world.axis("pipeline").get_group(), group_src=owner)
@@ -169,7 +208,10 @@ def sample_texts(engine: Engine, tokenizer: Tokenizer, prompt: str, count: int) 
         # Ranks whose rounding differs must still agree, or one would stop before the others.
         return world.max(choose(logits[:, : tokenizer.vocab_size], SAMPLE_TEMPERATURE, generator))
 
-    start, generator = prompt_ids(tokenizer, prompt), torch.Generator(world.device).manual_seed(config.debug.seed)
+    start, generator = (
+        prompt_ids(tokenizer, prompt),
+        torch.Generator(world.device).manual_seed(config.debug.seed),
+    )
     ids = torch.tensor([start] * count, device=world.device)
     with parametrize.cached() if shape.parameters <= KEPT_PARAMETERS else contextlib.nullcontext():
         rows = sample(forward, pick, config.model, ids, SAMPLE_TOKENS, [tokenizer.eos_id])

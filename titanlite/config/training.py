@@ -1,0 +1,95 @@
+"""The keys that steer training: the batch, the optimizer, its schedule and the seed."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from titanlite.config.section import Section, positive_or
+
+Automatic = Annotated[int, positive_or("automatic")]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Training(Section):
+    """Data, batch, precision and length of the run."""
+
+    dataset: str = "sample"
+    """sample (embedded), c4, a Hub id, or a local file, folder or glob."""
+    dataset_path: str | None = None
+    """Where a named dataset such as c4_test lies."""
+    seq_len: PositiveInt = 2048
+    """Tokens per sequence."""
+    local_batch_size: PositiveInt = 8
+    """Sequences per forward pass on one data-parallel rank."""
+    global_batch_size: Automatic = -1
+    """Sequences per optimizer step, reached by gradient accumulation. -1 is one local batch per rank."""
+    steps: PositiveInt = 10000
+    """The step after which the run stops."""
+    max_norm: NonNegativeFloat = 1.0
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Weights stay in float32."""
+    mixed_precision_reduce: Literal["float32"] = "float32"
+    """The precision in which gradients are summed."""
+    gather_once_per_step: bool = False
+    """Cast and gather weights once per optimizer step, not per microbatch. Holds a whole low-precision copy."""
+    reduce_once_per_step: bool = False
+    """Reduce gradients once per optimizer step, not per microbatch. Holds whole float32 gradients."""
+    loss_chunk_tokens: PositiveInt | None = None
+    """The most tokens whose logits exist at once. Unset: 2048 on a GPU and 512 on a CPU."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    gc_freq: PositiveInt = 50
+    """Steps between Python garbage collections, which all ranks then make together."""
+    max_skipped_steps: NonNegativeInt = 0
+    """How many bad steps (non-finite, or above skip_grad_norm) the run may skip before it stops."""
+    skip_grad_norm: PositiveFloat | None = None
+    """A step whose gradient norm, before clipping, exceeds this is a bad step."""
+    time_limit_minutes: PositiveFloat | None = None
+    """Save and exit before this much wall-clock time has passed since launch."""
+
+
+class Optimizer(Section):
+    """The optimizer."""
+
+    name: Literal["AdamW", "Muon"] = "AdamW"
+    """Muon updates the blocks' matrices, and leaves the rest to AdamW."""
+    lr: NonNegativeFloat = 8e-4
+    """The peak learning rate. Muon's updates are scaled to AdamW's size, so the two share it."""
+    beta1: Beta = 0.9
+    """Decay of AdamW's first moment."""
+    beta2: Beta = 0.95
+    """Decay of AdamW's second moment."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled weight decay. Norms and biases are exempt."""
+    moment_dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 halves the optimizer's memory, and changes the numerics."""
+    muon_momentum: Beta = 0.95
+    """Muon's Nesterov momentum."""
+
+
+class LrScheduler(Section):
+    """Warm-up, a stable phase, then decay."""
+
+    warmup_steps: NonNegativeInt = 200
+    """Steps of linear warm-up. The last of them has the peak rate."""
+    total_steps: PositiveInt | None = None
+    """The schedule's length. Unset: training.steps."""
+    decay_ratio: Fraction | None = None
+    """The final share of the schedule that decays. Unset: all of it after warm-up."""
+    decay_type: Literal["linear", "cosine", "sqrt"] = "linear"
+    """The shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """The floor of the decay, as a share of the peak."""
+
+
+class Debug(Section):
+    """Reproducibility."""
+
+    seed: NonNegativeInt = 0
+    """Seeds the weights and the data order."""
+    deterministic: bool = False
+    """Use deterministic kernels only. Slower; a GPU needs it to repeat a run bit for bit."""
