@@ -97,8 +97,8 @@ def soak(root: Path, kills: int, seed: int, max_ranks: int) -> None:
         if not launch(
             job,
             size,
-            lambda n=target: len(losses(broken)) >= n,
-            delay * (0.4 if early else 0.04),  # type: ignore
+            lambda n=target: len(losses(broken)) >= n,  # type: ignore
+            delay * (0.4 if early else 0.04),
         ):  # type: ignore[misc]
             sys.exit(f"The run was complete before kill {kill}.")
         before, newest = (

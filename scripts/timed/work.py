@@ -70,11 +70,11 @@ def toy(work: Work) -> Work:
     }
     return replace(
         work,
-        **sizes,
+        **sizes,  # type: ignore
         accumulation=min(2, work.accumulation),
         device="cpu",
         warmup=1,
-        steps=2,  # type: ignore
+        steps=2,
     )
 
 

@@ -82,10 +82,8 @@ class Optimizer:
 
     def _squares(self) -> Tensor:
         # Row by row: one float32 sum over a whole embedding loses digits on the CPU.
-        rows = [
-            torch.linalg.vector_norm(local(each.grad), dim=-1).view(-1)
-            for each in self._counted  # type: ignore
-        ]
+        gradients = [local(each.grad) for each in self._counted if each.grad is not None]
+        rows = [torch.linalg.vector_norm(each, dim=-1).view(-1) for each in gradients]
         return torch.cat([*rows, self.updates.new_zeros(1)]).double().square().sum()
 
 
