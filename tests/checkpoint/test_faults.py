@@ -72,8 +72,8 @@ def test_a_damaged_load_step_is_not_replaced_by_another(copy):
 
 
 def test_a_newer_format_is_refused_not_passed_over(copy):
-    (copy / "checkpoint/step-6" / MANIFEST).write_text('{"format": 2}')
-    with pytest.raises(ConfigError, match="has format 2"):
+    (copy / "checkpoint/step-6" / MANIFEST).write_text('{"format": 3}')
+    with pytest.raises(ConfigError, match="has format 3"):
         run(copy)
 
 

@@ -299,3 +299,16 @@ def test_format_1_still_resumes(out, monkeypatch):
     train(load_config(["--job.config_file=step-2/config.toml", f"--job.dump_folder={out}"]))
     wanted = json.loads(Path("losses.json").read_text())
     assert list(metrics(out).values()) == pytest.approx(wanted[2:], abs=1e-5)
+
+
+def test_attached_files_are_those_of_the_moment_of_the_save(out):
+    def attach(trainer, step):
+        if step == 1:
+            trainer.saver.attach(lambda: {"notes/deep/step": str(trainer.step).encode()})
+
+    run(out, "--checkpoint.async_mode async --checkpoint.keep_latest_k 2", before_step=attach)
+    saved = find_checkpoint(out / "checkpoint/step-4")
+    assert saved.file("notes/deep/step") == b"4" and saved.file("absent") is None
+    assert saved.files("notes") == {"deep/step": b"4"} and saved.local_folder("absent") is None
+    assert (saved.local_folder("notes") / "deep/step").read_bytes() == b"4"
+    assert listing(out) == ["step-4", "step-6"]

@@ -58,7 +58,7 @@ def seal(partial: Path, shards: dict[str, int], files: dict[str, bytes]) -> None
     }
     manifest = json.dumps({"format": FORMAT, "files": listed}, indent=1).encode()
     for name, content in (files | {MANIFEST: manifest}).items():
-        (partial / name).parent.mkdir(exist_ok=True)
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
         (partial / name).write_bytes(content)
         sync(partial / name)
         sync((partial / name).parent)
@@ -97,9 +97,9 @@ def _is_ours(path: Path) -> bool:
         open_checkpoint(path)
     except ConfigError:
         return False
-    ours = {MANIFEST, "tokenizer", *json.loads((path / MANIFEST).read_bytes())["files"]}
+    ours = {MANIFEST, *json.loads((path / MANIFEST).read_bytes())["files"]}
     return not path.is_symlink() and all(
-        each.relative_to(path).as_posix() in ours for each in path.rglob("*")
+        each.relative_to(path).as_posix() in ours for each in path.rglob("*") if not each.is_dir()
     )
 
 

@@ -18,13 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titanlite.checkpoint import folder
-from titanlite.checkpoint.store import named_tensors, open_checkpoint
-from titanlite.config import to_toml
+from titanlite.checkpoint.store import Saved, checkpoint_folder, named_tensors, open_checkpoint
+from titanlite.config import Config, Shape, to_toml
 from titanlite.data import Loader, Tokenizer, merge_states
 from titanlite.errors import ConfigError, RunError
-from titanlite.huggingface.export import export
 from titanlite.log import logger
-from titanlite.run.resume import StartingPoint
 from titanlite.shims import dcp
 from titanlite.shims.distributed import set_timeout
 from titanlite.shims.tensors import local
@@ -38,16 +36,23 @@ class Saver:
 
     def __init__(
         self,
-        start: StartingPoint,
+        config: Config,
+        shape: Shape,
         tokenizer: Tokenizer,
         loader: Loader,
         weights: Tensors,
         optimizer: Tensors,
+        *,
+        step: int,
+        resumed: bool,
+        to_hugging_face: Callable[[Saved, Path, str], None],
     ) -> None:
-        config, tensors = start.config, named_tensors(weights, optimizer)
-        self.settings, self.folder, self._loader = config.checkpoint, start.folder, loader
-        self.newest = start.step if start.resumed else None  # the step of the newest checkpoint
-        self._start_step, self._launch = start.step, datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+        tensors, self._to_hugging_face = named_tensors(weights, optimizer), to_hugging_face
+        self.settings, self.folder = config.checkpoint, checkpoint_folder(config)
+        self._loader = loader
+        self._attached: list[Callable[[], dict[str, bytes]]] = []
+        self.newest = step if resumed else None  # the step of the newest checkpoint
+        self._start_step, self._launch = step, datetime.now().strftime("%Y%m%d-%H%M%S-%f")
         self.rank, self._group = 0, None
         if (
             dist.is_initialized()
@@ -65,10 +70,9 @@ class Saver:
             if self.rank == 0
         }
         self._files = copies | {"config.toml": to_toml(config).encode()}
-        self._state = {
-            "shape": dataclasses.asdict(start.shape),
+        self.state = {
+            "shape": dataclasses.asdict(shape),
             "global_batch": loader.global_batch,
-            "excluded": start.excluded,
             "tokenizer": tokenizer.fingerprint,
             "tokenizer_file": next(iter(copies), None),
         }
@@ -86,6 +90,10 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._timings: list[float] = []
+
+    def attach(self, files: Callable[[], dict[str, bytes]]) -> None:
+        """Add files to every checkpoint. Rank 0 calls `files` as each save begins."""
+        self._attached.append(files)
 
     def save(self, weights: Tensors, optimizer: Tensors, step: int, tokens_seen: int) -> None:
         self.wait()
@@ -138,13 +146,17 @@ class Saver:
             if self._group is not None:
                 set_timeout(self._group, timedelta(days=1))  # one rank converts the whole model
             source, out = self.folder / f"step-{step}", self.folder / f"hf-{step}"
-            self._on_first_rank(lambda: export(open_checkpoint(source), out, settings.export_dtype))
+            self._on_first_rank(
+                lambda: self._to_hugging_face(open_checkpoint(source), out, settings.export_dtype)
+            )
 
     def close(self) -> None:
         """A save in progress is finished even when the run has failed: it holds an earlier, sound step."""
         self._thread.shutdown()
 
     def _position(self, step: int, tokens_seen: int) -> dict[str, Any]:
+        for files in self._attached if self.rank == 0 else ():
+            self._files |= files()
         return {"step": step, "tokens_seen": tokens_seen, "data": self._loader.state_dict()}
 
     def _save(self, pieces: list[Tensor], state: dict[str, Any], started: float) -> None:
@@ -177,7 +189,7 @@ class Saver:
                 raise OSError(faults[0])
             shards, sizes, places, positions = zip(*outcomes, strict=True)
             state = (
-                self._state
+                self.state
                 | state
                 | {"weights_only": not resumable, "data": merge_states(positions)}
             )

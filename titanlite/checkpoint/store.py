@@ -23,7 +23,7 @@ from titanlite.errors import ConfigError
 from titanlite.log import logger
 from titanlite.shims.dcp import load_metadata, read_tensors
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "titanlite.json"
 
 
@@ -40,6 +40,8 @@ class Saved:
     path: Path
     config: Config
     state: dict[str, Any]  # state.json
+    format: int
+    names: list[str]  # of its files
 
     @property
     def step(self) -> int:
@@ -53,6 +55,19 @@ class Saved:
     def tokenizer_path(self) -> str:
         """The checkpoint's own copy, as model.tokenizer_path takes it."""
         return str(self.path / file) if (file := self.state["tokenizer_file"]) else "bytes"
+
+    def file(self, name: str) -> bytes | None:
+        """Return the content of an attached file, or None if the checkpoint has no such file."""
+        return (self.path / name).read_bytes() if name in self.names else None
+
+    def files(self, folder: str) -> dict[str, bytes]:
+        """Return the attached files under `folder`, by their paths within it."""
+        inside = [name for name in self.names if name.startswith(f"{folder}/")]
+        return {name[len(folder) + 1 :]: (self.path / name).read_bytes() for name in inside}
+
+    def local_folder(self, folder: str) -> Path | None:
+        """Return a local folder with those files, for a library that wants a path."""
+        return self.path / folder if self.files(folder) else None
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -112,7 +127,8 @@ def open_checkpoint(path: Path) -> Saved:
             for name, keys in table.items()
         }
         config = Config.model_validate({name: keys for name, keys in known.items() if keys})
-        return Saved(path, config, json.loads((path / "state.json").read_bytes()))
+        state = json.loads((path / "state.json").read_bytes())
+        return Saved(path, config, state, manifest["format"], list(manifest["files"]))
     except (OSError, ValueError) as error:
         raise Damaged(path, error) from None
     except (KeyError, TypeError, AttributeError):

@@ -12,6 +12,7 @@ from titanlite.checkpoint.saver import Saver
 from titanlite.checkpoint.store import checkpoint_folder
 from titanlite.config import Config
 from titanlite.data import Corpus, Loader, load_tokenizer, open_data
+from titanlite.huggingface.export import export
 from titanlite.metrics.reporter import Reporter
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, connect, launched_size, local_device
@@ -58,6 +59,17 @@ def set_up(
     reporter, saver = Reporter(config, shape, world, start.step), None
     resources.callback(reporter.close)
     if config.checkpoint.saves:
-        saver = Saver(start, tokenizer, loader, engine.weights(), engine.optimizer.state())
+        saver = Saver(
+            config,
+            shape,
+            tokenizer,
+            loader,
+            engine.weights(),
+            engine.optimizer.state(),
+            step=start.step,
+            resumed=start.resumed,
+            to_hugging_face=export,
+        )
+        saver.state["excluded"] = start.excluded
         resources.callback(saver.close)
     return start, engine, corpus, loader, reporter, saver
