@@ -1,0 +1,153 @@
+"""This benchmark measures tokenizing, the loader and start-up.
+
+It takes about a minute, and downloads two tokenizers from the Hugging Face Hub.
+"""
+
+import base64
+import json
+import multiprocessing
+import re
+import shutil
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+from titanlite.config import load_config
+from titanlite.data import Corpus, Tokenizer, load_tokenizer, open_data
+from titanlite.data.tokenizer import JsonTokenizer, TiktokenTokenizer, cores
+
+CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
+
+
+def opened(dataset: Path, tokenizer: Tokenizer, *flags: str) -> Corpus:
+    config = load_config(
+        [f"--training.dataset={dataset}", f"--data.cache_folder={dataset.parent}/cache", *flags]
+    )
+    return open_data(config, tokenizer, vocab_size=2**20)
+
+
+def timed(work: Callable[[], object]) -> np.ndarray:
+    """Return the seconds that `work` takes on the clock, and in CPU time over all threads."""
+    start = np.array([time.perf_counter(), time.process_time()])
+    work()
+    return np.array([time.perf_counter(), time.process_time()]) - start
+
+
+def peak_megabytes(dataset: Path, tokenizer: str) -> float:
+    """Open the data in a new process, and return its peak. ru_maxrss would include the parent's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return (
+            int(
+                re.findall(
+                    r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer))
+                )[0]
+            )
+            / 1000
+        )
+
+
+def _status_after_opening(dataset: Path, tokenizer: str) -> str:
+    opened(dataset, load_tokenizer(tokenizer))
+    return Path("/proc/self/status").read_text()
+
+
+def as_tiktoken(tokenizer_json: str, path: Path) -> str:
+    """Write GPT-2's merges in Llama 3's format."""
+    # GPT-2's vocabulary writes the unprintable bytes as U+0100 and up.
+    plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    byte = {chr(b): b for b in plain} | {
+        chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*plain}))
+    }
+    ranks = json.loads(Path(tokenizer_json).read_bytes())["model"]["vocab"].items()
+    path.write_bytes(
+        b"".join(
+            b"%s %d\n" % (base64.b64encode(bytes(byte[c] for c in word)), i) for word, i in ranks
+        )
+    )
+    return str(path)
+
+
+def library_batch(tokenizer: Any, texts: list[str]) -> object:
+    if isinstance(tokenizer, JsonTokenizer):
+        return [
+            each.ids
+            for each in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+    if isinstance(tokenizer, TiktokenTokenizer):
+        return tokenizer.backend.encode_ordinary_batch(texts, num_threads=cores())
+    return tokenizer.backend.encode(texts, num_threads=cores())
+
+
+def tokenizing(folder: Path) -> None:
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(path.read_text(errors="replace") for path in sources * 2)[:CORPUS_CHARS]
+    texts = [text[at : at + DOCUMENT_CHARS] for at in range(0, len(text), DOCUMENT_CHARS)]
+    small, large = folder / "small.jsonl", folder / "large.jsonl"
+    small.write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+    large.write_text(small.read_text() * 10)
+    gpt2 = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    print(
+        f"Tokenizing {len(text) / 1e6:.0f} MB on {cores()} cores, file to cache, "
+        "against the library's batch call:"
+    )
+    for path in (
+        gpt2,
+        hf_hub_download("google-t5/t5-small", "spiece.model"),
+        as_tiktoken(gpt2, folder / "gpt2.model"),
+    ):
+        tokenizer, rounds = load_tokenizer(path), []
+        for _ in range(ROUNDS):  # the two sides take turns, so that both meet the same load
+            library = timed(partial(library_batch, tokenizer, texts))
+            rounds.append([library, timed(partial(opened, small, tokenizer))])
+            shutil.rmtree(folder / "cache")
+        library, ours = np.min(rounds, axis=0)
+        (clock, cpu), kind = library / ours, type(tokenizer).__name__.removesuffix("Tokenizer")
+        print(
+            f"  {kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, "
+            f"{clock:.0%} of its speed ({cpu:.0%} by CPU)"
+        )
+    once, tenfold = peak_megabytes(small, gpt2), peak_megabytes(large, gpt2)
+    print(
+        f"  peak memory {once:.0f} MB, "
+        f"and {tenfold:.0f} MB at ten times the text ({tenfold / once:.2f}x)"
+    )
+
+
+def token_files(folder: Path) -> None:
+    tokenizer, path = load_tokenizer("bytes"), folder / "random.npy"
+    np.save(path, np.random.default_rng(0).integers(2**17, size=2**24, dtype=np.uint32))
+    print("The loader, shuffled and prefetching, per second of CPU time:")
+    for seq_len in (128, 2048, 8192):
+        corpus = opened(path, tokenizer, f"--training.seq_len={seq_len}")
+        loader, steps = corpus.train_loader(global_batch_size=32, dp_rank=0, dp_size=1), 1000
+        _, cpu = timed(
+            partial(
+                lambda each, count: all(next(each).inputs.size for _ in range(count)), loader, steps
+            )
+        )
+        loader.close()
+        print(f"  seq_len {seq_len:<5}{steps * 32 * seq_len / cpu / 1e6:6.1f} million tokens")
+    print("Start-up with a token file:")
+    for gigabytes in (0.02, 2):
+        path = folder / f"sparse_{gigabytes}.npy"
+        np.lib.format.open_memmap(path, "w+", np.uint32, (int(gigabytes * 1e9) // 4,))
+        start = time.perf_counter()
+        peak, first = peak_megabytes(path, "bytes"), time.perf_counter() - start
+        later = min(timed(partial(opened, path, tokenizer))[0] for _ in range(5))
+        print(
+            f"  {gigabytes:4} GB: first process {first:.1f} s and {peak:.0f} MB, "
+            f"later opens {later * 1000:.1f} ms"
+        )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizing(Path(scratch))
+        token_files(Path(scratch))
