@@ -21,6 +21,7 @@ from titanlite.config import Config, Shape
 from titanlite.config.schema import FIELDS
 from titanlite.errors import ConfigError
 from titanlite.log import logger
+from titanlite.redaction import redact
 from titanlite.shims.dcp import load_metadata, read_tensors
 
 FORMAT = 2
@@ -73,6 +74,11 @@ class Saved:
     def metadata(self) -> Metadata:
         return load_metadata((self.path / ".metadata").read_bytes())
 
+    def weight_names(self) -> set[str]:
+        """Return the names of the model's stored weights."""
+        stored = self.metadata.state_dict_metadata
+        return {name.removeprefix("model.") for name in stored if name.startswith("model.")}
+
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Any of the model's weights, plain or sharded, in any dtype. It does not communicate."""
         self.load(named_tensors(weights, {}))
@@ -100,6 +106,15 @@ def named_tensors(weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> d
     return {
         f"{part}.{name}": each for part, tensors in parts.items() for name, each in tensors.items()
     }
+
+
+def without_credentials(value: Any) -> Any:
+    """Return a table, list or value in which no URL holds a password."""
+    if isinstance(value, dict):
+        return {key: without_credentials(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def open_checkpoint(path: Path) -> Saved:

@@ -32,6 +32,9 @@ class Checkpoint(Section):
     """Start from these weights: a checkpoint, a Hugging Face folder or a Hub id."""
     initial_load_model_only: bool = True
     """Take only the weights from initial_load_path; false takes the optimizer, data position and step too."""
+    initial_load_fresh: Names = []
+    """Glob patterns for the weights that initial_load_path lacks, such as layers.16.*. They start
+    from their initial values."""
     export_dtype: Literal["float16", "bfloat16", "float32"] = "float32"
     """The precision of the weights written at the end. Alone, a 16-bit one implies last_save_model_only."""
     last_save_model_only: bool = False

@@ -1,6 +1,8 @@
 """Where a launch starts: its own newest sound checkpoint, or else checkpoint.initial_load_path, or else step 0."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,45 +28,10 @@ from titanlite.huggingface.export import check_exportable
 from titanlite.huggingface.pretrained import adopt, from_checkpoint, open_pretrained
 from titanlite.log import logger
 from titanlite.optim import learning_rate
+from titanlite.redaction import redact
+from titanlite.run import changes
+from titanlite.run.changes import changes_since, steers
 from titanlite.shims.tensors import local
-
-# Settings that leave a run's course as it was.
-_INCIDENTAL = (
-    *(
-        "job.",
-        "parallelism.",
-        "activation_checkpoint.",
-        "compile.",
-        "checkpoint.",
-        "validation.",
-        "metrics.",
-    ),
-    *(
-        "profiling.",
-        "comm.",
-        "training.steps",
-        "training.local_batch_size",
-        "training.time_limit_minutes",
-    ),
-    *(
-        "training.gather_once_per_step",
-        "training.reduce_once_per_step",
-        "training.loss_chunk_tokens",
-    ),
-    *(
-        "training.enable_cpu_offload",
-        "training.gc_freq",
-        "data.cache_folder",
-        "data.prefetch",
-        "data.retries",
-    ),
-    *(
-        "data.allow_changes",
-        "model.print_after_conversion",
-        "float8.health_freq",
-        "debug.deterministic",
-    ),
-)
 
 
 class StartingPoint:
@@ -81,7 +48,7 @@ class StartingPoint:
             sound_checkpoints(self.folder) if settings.enable else iter(())
         )
         self.saved, self.pretrained = next(self._older, None), None
-        self.resumed = self.saved is not None
+        self.resumed, self.went_back = self.saved is not None, False
         if source := settings.initial_load_path:
             if self.saved and source != (origin := self.saved.config.checkpoint.initial_load_path):
                 raise ConfigError(
@@ -114,6 +81,13 @@ class StartingPoint:
     @property
     def global_batch(self) -> int | None:
         return self.saved.state["global_batch"] if self.saved else None
+
+    def course(self, global_batch: int) -> str:
+        """Return a digest that is equal for launches that train the same steps, in any layout."""
+        values = changes.settings(self.config, self.shape, global_batch)
+        steering = {key: value for key, value in values.items() if steers(key)}
+        steering["origin"] = redact(self.config.checkpoint.initial_load_path or "")
+        return hashlib.sha256(json.dumps(steering, sort_keys=True).encode()).hexdigest()[:32]
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         if (
@@ -157,7 +131,7 @@ class StartingPoint:
             )
         if "dataloader" not in left_out:
             loader.load_state_dict(saved.state["data"])
-        if changed := _changes(saved.config, self.config):
+        if changed := changes_since(saved, self.config, self.shape):
             logger.warning(
                 "Settings have changed since that checkpoint: %s.", "; ".join(changed.values())
             )
@@ -225,6 +199,7 @@ class StartingPoint:
             )
             raise ConfigError(f"checkpoint.load_step = {step} is not in {self.folder}. {remedy}")
         self.saved = open_checkpoint(present[step])
+        self.went_back = step < max(present)
 
     def _left_out(self, saved: Saved) -> list[str]:
         """Only once, like going back."""
@@ -236,15 +211,7 @@ class StartingPoint:
         )
 
     def _repeats(self, saved: Saved) -> bool:
-        steering = {
-            key for key in _changes(saved.config, self.config) if not key.startswith(_INCIDENTAL)
-        }
-        if self.config.training.global_batch_size in (
-            -1,
-            saved.state["global_batch"],
-        ):  # the same, named or not
-            steering.discard("training.global_batch_size")
-        return not steering
+        return not any(map(steers, changes_since(saved, self.config, self.shape)))
 
     def _refuse_another_run(self, saved: Saved) -> None:
         old, new = (
@@ -267,14 +234,6 @@ class StartingPoint:
             raise ConfigError(
                 f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true."
             )
-
-
-def _changes(old: Config, new: Config) -> dict[str, str]:
-    skipped = {
-        "job": {"config_file"},
-        "model": {"tokenizer_path"},
-    }  # the tokenizer is compared by its content
-    return _differences(old.flat(exclude=skipped), new.flat(exclude=skipped))
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
