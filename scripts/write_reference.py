@@ -1,4 +1,4 @@
-"""Writes train_configs/schema.json and the key tables of docs/configuration.md, or checks that they are current."""
+"""Writes train_configs/schema.json and the key tables of docs/configuration.md, or checks them."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from titanlite.config.reference import describe
+from titanlite.config.reference import entries
 from titanlite.config.schema import SECTIONS, Config
 
 ROOT = Path(__file__).parents[1]
@@ -25,8 +25,7 @@ def reference_tables() -> str:
             "| key | takes | default | meaning |",
             "|---" * 4 + "|",
         ]
-        for key, field in section.model_fields.items():
-            lines.append("| `{}` | {} | `{}` | {} |".format(key, *describe(field)))
+        lines += ["| `{}` | {} | `{}` | {} |".format(*entry) for entry in entries(name)]
     return "\n".join(lines) + "\n"
 
 
@@ -53,9 +52,8 @@ def main() -> None:
     ]
     if check and stale:
         names = " and ".join(str(path.relative_to(ROOT)) for path in stale)
-        sys.exit(
-            f"The schema has changed since {names} was written. Run: python scripts/write_reference.py"
-        )
+        remedy = "Run: python scripts/write_reference.py"
+        sys.exit(f"The schema has changed since {names} was written. {remedy}")
     for path in stale:
         path.write_text(wanted[path], encoding="utf-8")
 

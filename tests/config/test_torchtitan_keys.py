@@ -2,7 +2,8 @@ import pytest
 import tomli
 from config_files import load, refusal, value
 
-from titanlite.config import model_shape, to_toml, torchtitan
+from titanlite.config import model_shape, to_toml
+from titanlite.config import torchtitan_keys as torchtitan
 from titanlite.config.schema import FIELDS
 
 # One job, in the keys of three dates and in today's.
@@ -201,9 +202,30 @@ def test_what_turns_float8_on(tmp_path, text, flags, recipe):
     assert config.model.converters == []
 
 
-def test_float8_settings_without_float8_are_pointed_out(tmp_path, log):
-    assert not load(tmp_path, "float8.enable_fsdp_float8_all_gather = true").float8.enable
-    assert "Float8 is off, so float8.enable_fsdp_float8_all_gather does nothing" in log.text
+GATHER = "float8.enable_fsdp_float8_all_gather"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [(f"{GATHER} = true", ""), ("", f"--{GATHER}"), ("float8.enable = false", f"--{GATHER}")],
+)
+def test_a_float8_option_without_float8_is_refused_and_both_remedies_work(tmp_path, text, flags):
+    assert f"Float8 is off, so {GATHER} would do nothing" in refusal(tmp_path, text, flags)
+    assert load(tmp_path, text, f"{flags} --float8.enable").float8.enable is True
+    assert load(tmp_path, text, f"{flags} --float8.no-enable").float8.enable is False
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (f"{GATHER} = true\nfloat8.enable = false", ""),
+        (f'{GATHER} = true\nmodel.converters = ["float8"]', "--model.converters ''"),
+        (f'{GATHER} = false\nfloat8.filter_fqns = ["output"]', ""),  # as torchtitan's files have it
+    ],
+)
+def test_float8_options_may_stay_where_float8_is_meant_to_be_off(tmp_path, text, flags):
+    config = load(tmp_path, text, flags)
+    assert config.float8.enable is False and load(tmp_path, to_toml(config)) == config
 
 
 def test_initial_load_in_hf_alone_takes_the_weights_from_the_assets(tmp_path):

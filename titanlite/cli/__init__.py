@@ -1,17 +1,27 @@
-"""The `titanlite` command. Each subcommand is a module here with a `main(argv)`."""
+"""Implements the `titanlite` command. Each subcommand is a module here with a `main(argv)`.
+
+Every subcommand runs inside `reporting_failures`, which turns bad input, failures of the operating
+system and signals into one line of text and an exit status. Only a bug gives a traceback.
+"""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
+import signal
 import sys
 import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from titanlite.config import Config, Shape, model_shape
-from titanlite.config.reference import flags_help
-from titanlite.errors import ConfigError, RunError, did_you_mean
-from titanlite.log import logger, rank_logs, start_logging
+from titanlite.cli.interrupts import exiting_on_signals
+from titanlite.errors import ConfigError, RunError, did_you_mean, from_os_error
+from titanlite.log import Console, discard_output, logger, rank_logs, start_logging
 from titanlite.shims.noise import silence_libraries
+
+if TYPE_CHECKING:  # it is slow to import, and a Ctrl-C before `main` starts prints a traceback
+    from titanlite.config import Config, Shape
 
 COMMANDS = {
     "train": "Train a model.",
@@ -28,61 +38,99 @@ MODEL_HELP = "a run's folder, a step's folder, a Hugging Face folder or a Hub id
 
 def main(argv: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in ("-h", "--help"):
-        print(
-            "usage: titanlite COMMAND [--help]\n",
-            *(f"  {k:<10}{v}" for k, v in COMMANDS.items()),
-            sep="\n",
-        )
-        return
     if isinstance(sys.stdout, io.TextIOWrapper):  # TOML and samples are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     start_logging(to_stdout=command == "train")
-    silence_libraries()
-    try:
+    with reporting_failures():
+        if command in ("-h", "--help"):
+            lines = (f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+            return print("usage: titanlite COMMAND [--help]\n", *lines, sep="\n")
         if command not in COMMANDS:
-            raise ConfigError(
-                f'"{command}" is not a command.{did_you_mean(command, COMMANDS)} See titanlite --help.'
-            )
+            nearest = did_you_mean(command, COMMANDS)
+            raise ConfigError(f'"{command}" is not a command.{nearest} See titanlite --help.')
+        silence_libraries()
         importlib.import_module(f"titanlite.cli.{command}").main(rest)
+
+
+@contextlib.contextmanager
+def reporting_failures() -> Iterator[None]:
+    """Exit with a message, in place of a traceback, when the block fails through no bug of ours."""
+    if not isinstance(sys.stderr, Console):  # libraries' warnings and tracebacks quote URLs too
+        sys.stderr = Console(sys.stderr)
+    try:
+        with exiting_on_signals():
+            try:
+                yield
+            finally:
+                print(end="", flush=True)  # if stdout is broken, that shows here and not at exit
     except (ConfigError, RunError) as error:
         report(error)
+    except BrokenPipeError:  # as in `titanlite config | head`, which needs no message
+        discard_output(sys.stdout)
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        Console(sys.stdout).flush()
+        report(from_os_error(error))
+    except MemoryError:
+        report(RunError("This host has run out of memory."))
 
 
 def report(error: ConfigError | RunError) -> None:
+    """Print the error, and exit with its status."""
     if not rank_logs():
         time.sleep(2)  # most errors strike every rank: let one say so, and torchrun end the rest
     start_logging(to_stdout=False)
     logger.error("%s", error)
-    if (
-        "TORCHELASTIC_RUN_ID" in os.environ
-    ):  # other ranks may be inside a collective, and teardown would wait on them
-        sys.stdout.flush()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # Other ranks may be inside a collective, and an orderly exit would wait for them.
+        Console(sys.stdout).flush()
         os._exit(error.exit_status)
     sys.exit(error.exit_status)
 
 
 def plain_parser(command: str) -> argparse.ArgumentParser:
+    """Make the parser of a command that takes no config flags."""
     return argparse.ArgumentParser(
         prog=f"titanlite {command}", description=COMMANDS[command], allow_abbrev=False
     )
 
 
 def command_parser(command: str) -> argparse.ArgumentParser:
-    """For commands that take config flags, which `parse_known_args` leaves over."""
-
-    class Parser(argparse.ArgumentParser):
-        def format_help(self) -> str:
-            return f"{super().format_help()}\n{flags_help()}\n"
-
+    """Make the parser of a command that takes config flags, which `parse_known_args` returns."""
     usage = "%(prog)s [options] [--job.config_file FILE] [--section.key VALUE ...]"
-    return Parser(
+    return _ConfigParser(
         prog=f"titanlite {command}", usage=usage, description=COMMANDS[command], allow_abbrev=False
     )
 
 
-def with_model(config: Config) -> tuple[Config, Shape]:
-    """The config and shape that training would start with. Only checkpoint.initial_load_path makes it import torch."""
+class _ConfigParser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        from titanlite.config.reference import flags_help
+
+        return f"{super().format_help()}\n{flags_help()}\n"
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Keep argparse from reading a config flag's value, such as "-hi" or "--", as its own."""
+        from titanlite.config.flags import FLAG
+
+        words: list[str] = []
+        for word in sys.argv[1:] if args is None else args:
+            last = FLAG.fullmatch(words[-1]) if words else None
+            awaited = last and "." in last["name"] and last["value"] is None
+            if awaited and word.startswith("-") and word != "-h" and not FLAG.fullmatch(word):
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        return super().parse_known_args(words, namespace)
+
+
+def with_model(config: "Config") -> tuple["Config", "Shape"]:
+    """Return the config and the shape that training would start with.
+
+    This imports torch only if checkpoint.initial_load_path names a model.
+    """
+    from titanlite.config import model_shape
+
     if config.checkpoint.initial_load_path is None:
         return config, model_shape(config.model)
     from titanlite.huggingface.pretrained import adopt, open_pretrained

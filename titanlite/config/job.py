@@ -1,4 +1,4 @@
-"""The keys that describe the job and what it reports. None of them changes what is trained."""
+"""Declares the keys that describe the job, what it reports, and how long its ranks wait."""
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -9,14 +9,14 @@ class Job(Section):
     """The job as a whole."""
 
     config_file: str | None = None
-    """The TOML file, or the name of a shipped one such as llama3_8b. Without it, debug_model is used."""
+    """The TOML file, or the name of a shipped one such as llama3_8b. Unset: debug_model."""
     dump_folder: Folder = "./outputs"
     """Where metrics, checkpoints and traces go."""
     description: str = "default job"
     """A line for the log."""
     print_config: bool = False
     """Log the resolved config at start-up."""
-    save_config_file: str | None = None
+    save_config_file: Folder | None = None
     """Write the resolved config, as TOML, to this file under dump_folder."""
 
 
@@ -27,7 +27,7 @@ class Metrics(Section):
     """Steps between log lines. The first and last step are logged too."""
     enable_tensorboard: bool = True
     """Write TensorBoard events."""
-    save_tb_folder: str = "tb"
+    save_tb_folder: Folder = "tb"
     """Where they go, under job.dump_folder."""
     save_for_all_ranks: bool = False
     """Write TensorBoard events on every rank, under rank_N."""
@@ -44,7 +44,7 @@ class Profiling(Section):
 
     enable_profiling: bool = False
     """Write a Chrome trace every profile_freq steps."""
-    save_traces_folder: str = "profile_traces"
+    save_traces_folder: Folder = "profile_traces"
     """Where traces go, under job.dump_folder."""
     profile_freq: PositiveInt = 10
     """Steps between traces, and between snapshots."""
@@ -54,7 +54,7 @@ class Profiling(Section):
     """Steps in a trace."""
     enable_memory_snapshot: bool = False
     """Write a memory snapshot every profile_freq steps, and on running out of memory."""
-    save_memory_snapshot_folder: str = "memory_snapshot"
+    save_memory_snapshot_folder: Folder = "memory_snapshot"
     """Where snapshots go, under job.dump_folder."""
 
 

@@ -1,69 +1,88 @@
-"""From a TOML file and flags to a checked Config. Both become flat `section.key` tables and share one path."""
+"""Turns a TOML file and command-line flags into a checked Config, and a Config back into TOML.
 
-import contextlib
+The file and the flags each become a list of settings. `torchtitan.translate` merges those into one
+table of today's `section.key` names, and that table is validated. Problems are collected on the
+way, so that the user sees them all at once.
+"""
+
+import os
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tomli
 import tomli_w
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from titanlite.config import torchtitan
 from titanlite.config.checks import config_problems
+from titanlite.config.flags import parse_flags, table_entry
+from titanlite.config.limits import MOST_FILE_BYTES, parse_toml, value_problems
 from titanlite.config.schema import FIELDS, SECTIONS, Config
-from titanlite.config.section import Names, alternatives
+from titanlite.config.section import FROM_USER, Settings, Table, alternatives, spelling
 from titanlite.errors import ConfigError, did_you_mean, either, show
 from titanlite.log import logger
-
-Table = dict[str, Any]
-_KNOWN = {*FIELDS, *torchtitan.KEYS}
-_MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
+from titanlite.redaction import redact
 
 
 def load_config(argv: list[str], default_file: str | None = "debug_model") -> Config:
-    """Raises one ConfigError that lists every problem."""
+    """Load the job that the flags describe, or raise one ConfigError that lists every problem."""
     problems: list[str] = []
-    flags = _canonical(_parse_flags(argv, problems), problems)
-    path = _find_file(str(name)) if (name := flags.get("job.config_file") or default_file) else None
-    table = _canonical(_read_file(path) if path else [], problems)
-    if flags.keys() & (either_way := {_MICROBATCH_SIZE, torchtitan.MICROBATCH_COUNT}):
-        table = {key: value for key, value in table.items() if key not in either_way}
-    table |= flags
-    torchtitan.translate(table, problems)
-    _resolve_float8(table, flags)
-    _drop_foreign_keys(table, problems)
-    microbatches = table.pop(torchtitan.MICROBATCH_COUNT, None)
-    config, rejected = _validate(table | {"job.config_file": path and str(path)}, problems)
-    if microbatches is not None and config.parallelism.pipeline_parallel_degree > 1:
-        config = _size_microbatches(config, str(microbatches), problems)
-    # A check that involves a rejected key saw the default in its place.
-    problems += [
-        each for each in config_problems(config) if not any(key in each for key in rejected)
-    ]
-    if problems:
-        raise ConfigError(*problems)
-    return config
+    flags = parse_flags(argv, problems)
+    name = dict(flags).get("job.config_file") or default_file
+    path = _find_file(str(name)) if name else None
+    # A flag such as --optimizer.options.momentum changes one entry of a table, and keeps the rest.
+    entries = [(entry, value) for key, value in flags if (entry := table_entry(key))]
+    whole_keys = [(key, value) for key, value in flags if not table_entry(key)]
+    table = torchtitan.translate(_read_file(path) if path else [], whole_keys, problems)
+    for (key, inner), value in entries:
+        if isinstance(table.setdefault(key, {}), dict):
+            table[key][inner] = value
+    return _checked(table | {"job.config_file": path and str(path)}, problems)
+
+
+def check_config(config: Config) -> Config:
+    """Give a Config that was built in Python the checks that a file gets."""
+    problems: list[str] = []
+    settings = list(config.flat(exclude_unset=True).items())
+    return _checked(torchtitan.translate(settings, [], problems), problems)
 
 
 def to_toml(config: Config) -> str:
+    """Write the config as TOML, with every default filled in."""
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"job": {"config_file"}}))
 
 
+def without_secrets(config: Config) -> Config:
+    """Return a copy that may be stored or uploaded, because its URLs have no credentials."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [clean(each) for each in value]
+        return redact(value) if isinstance(value, str) else value
+
+    settings = config.flat(exclude_unset=True, exclude={"validation": {"prompt"}})
+    return config.replace(clean(settings))
+
+
 def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parents[1]  # a wheel has them inside the package, a checkout beside it
-    folder = next(
-        each
-        for each in (package / "train_configs", package.parent / "train_configs")
-        if each.is_dir()
-    )
+    package = Path(__file__).parents[1]
+    # A wheel has them inside the package, and a checkout has them beside it.
+    folders = (package / "train_configs", package.parent / "train_configs")
+    folder = next(each for each in folders if each.is_dir())
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def _find_file(name: str) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_configs()
-    if path.is_file():
-        return path
+    path, shipped = Path(os.path.expanduser(name)), shipped_configs()
+    try:
+        if path.exists() and not path.is_dir():  # a pipe, as from <(...), will do
+            return path
+    except OSError as error:
+        raise ConfigError(f'job.config_file = "{name}" cannot be read: {error.strerror}.') from None
     if name.removesuffix(".toml") in shipped:
         return shipped[name.removesuffix(".toml")]
     raise ConfigError(
@@ -72,238 +91,107 @@ def _find_file(name: str) -> Path:
     )
 
 
-def _read_file(path: Path) -> list[tuple[str, Any]]:
-    def flatten(prefix: str, table: Table) -> list[tuple[str, Any]]:
-        return [
-            pair
-            for key, value in table.items()
-            for pair in (
-                flatten(f"{prefix}{key}.", value)
-                if isinstance(value, dict)
-                else [(prefix + key, value)]
-            )
-        ]
-
+def _read_file(path: Path) -> Settings:
     try:
-        pairs = flatten("", tomli.loads(text := path.read_text(encoding="utf-8-sig")))
+        with path.open("rb") as file:
+            content = file.read(MOST_FILE_BYTES + 1)
+        if len(content) > MOST_FILE_BYTES:
+            raise ConfigError(
+                f"{path} is larger than {MOST_FILE_BYTES >> 20} MiB, the limit for a config. "
+                "Is it the right file?"
+            )
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        settings = list(_flatten("", parse_toml(text, str(path))))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error}") from None
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except tomli.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1][:200]  # its repr shows invisible characters
-        raise ConfigError(
+        line = redact(text.split("\n")[error.lineno - 1])[:200]
+        raise ConfigError(  # the line's repr shows invisible characters
             f"{path} cannot be read as TOML: {error}. Correct the line {line!r}."
         ) from None
-    if not pairs:
+    if not settings:
         logger.warning("%s is empty, so every key that no flag sets has its default.", path)
-    return pairs
+    return settings
 
 
-def _parse_flags(argv: list[str], problems: list[str]) -> list[tuple[str, Any]]:
-    words: dict[str, list[str]] = {}
-    values = None
-    for word in argv:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            values = [value] if equals else []
-            name = _spelling(name)
-            section, _, key = name.rpartition(".")
-            if key.startswith("no_") and f"{section}.{key[3:]}" in _KNOWN:
-                if equals:
-                    problems.append(
-                        f"{word} cannot take a value. Use --{section}.{key[3:]}={value}, or no value."
-                    )
-                name, values = f"{section}.{key[3:]}", ["false"]
-            words[name] = values  # a repeated flag overrides, as launch scripts expect
-        elif values is None:
-            problems.append(
-                f'"{word}" is not a flag. Flags look like --section.key value or --job.config_file FILE.'
-            )
+def _flatten(prefix: str, table: Table) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        # A table that is itself the value of a key, such as optimizer.options, stays whole.
+        if isinstance(value, dict) and spelling(prefix + key) not in FIELDS:
+            yield from _flatten(f"{prefix}{key}.", value)
         else:
-            values.append(word)
-    return [(name, _flag_value(name, values, problems)) for name, values in words.items()]
+            yield prefix + key, value
 
 
-def _flag_value(name: str, words: list[str], problems: list[str]) -> Any:
-    field = FIELDS.get(torchtitan.RENAMED.get(name, name))
-    admitted = alternatives(field.annotation) if field else []
-    if not words:
-        return True
-    if words[0].startswith("[") and str not in admitted:
-        with contextlib.suppress(tomli.TOMLDecodeError):
-            return tomli.loads(f"value = {' '.join(words)}")["value"]
-    if list[str] in admitted:
-        return ",".join(words)
-    if len(words) > 1 and field:
-        problems.append(
-            f"--{name} takes one value, and got {len(words)}: {' '.join(words)}. Quote a value with spaces."
-        )
-    return None if words[0] == "None" and type(None) in admitted else words[0]
-
-
-def _spelling(key: str) -> str:
-    return key.replace("-", "_").lower()
-
-
-def _as(kind: Any, value: Any) -> Any:
-    """The value as that type where it can be read so; otherwise unchanged, for validation to report."""
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError:
-        return value
-
-
-def _meaning(key: str, value: Any) -> Any:
-    """What the schema makes of a value, so that "true" equals true, and "GPipe" equals "gpipe"."""
-    if key in FIELDS:
-        section, name = key.split(".")
-        with contextlib.suppress(ValidationError):
-            return getattr(SECTIONS[section].model_validate({name: value}), name)
-    return value
-
-
-def _canonical(pairs: list[tuple[str, Any]], problems: list[str]) -> Table:
-    """Today's keys for one source. Two spellings within a source must agree."""
-    table: Table = {}
-    origin: dict[str, str] = {}
-
-    def put(key: str, value: Any, written: str) -> None:
-        if key in table and _meaning(key, table[key]) != _meaning(key, value):
-            problems.append(
-                f"{origin[key]} and {written} both set {key}, and disagree. Remove one."
-            )
-        table[key], origin[key] = value, written
-
-    for name, value in pairs:
-        key, written = _spelling(name), f"{name} = {show(value)}"
-        if key not in _KNOWN:
-            problems.append(f"{name} is not a config key.{_nearest_key(key)}")
-            continue
-        if key in torchtitan.INVERTED:
-            switch = _as(bool, value)
-            key, value = torchtitan.INVERTED[key], not switch if isinstance(switch, bool) else value
-        old, key = key, torchtitan.RENAMED.get(key, key)
-        if isinstance(value, str):
-            renamed = torchtitan.RENAMED_VALUES.get(old) or torchtitan.RENAMED_VALUES.get(key, {})
-            value = renamed.get(value.lower(), value)
-        if key == torchtitan.LOAD_IN_HF:
-            value = _as(bool, value)
-        if key == "model.converters" and isinstance(names := _as(Names, value), list):
-            value = [torchtitan.RENAMED_CONVERTERS.get(str(each), each) for each in names]
-        put(key, value, written)
-    if _converts_to_float8(table) and "float8.enable" in table:
-        put("float8.enable", True, origin["model.converters"])
-    return table
-
-
-def _nearest_key(key: str) -> str:
-    # The same key in another section, or the whole of one that was cut short, as torchtitan once allowed.
-    elsewhere = [
-        each
-        for each in FIELDS
-        if each.endswith("." + key.rpartition(".")[2]) or each.startswith(key)
+def _checked(table: Table, problems: list[str]) -> Config:
+    config, rejected = _validate(table, problems)
+    if "model.name" in rejected:
+        rejected.add("model.flavor")
+    # A check that involves a rejected key saw the default in its place, and would mislead.
+    problems += [
+        each for each in config_problems(config) if not any(key in each for key in rejected)
     ]
-    return (
-        did_you_mean(key, elsewhere)
-        or (f" Did you mean {either(elsewhere)}?" if elsewhere else "")
-        or (did_you_mean(key, _KNOWN) or " `titanlite train --help` lists the keys.")
-    )
-
-
-def _converts_to_float8(table: Table) -> bool:
-    converters = table.get("model.converters")
-    return isinstance(converters, list) and "float8" in converters
-
-
-def _resolve_float8(table: Table, flags: Table) -> None:
-    """Leave float8.enable as the one switch."""
-
-    def asked(source: Table) -> bool:
-        return _converts_to_float8(source) or bool(source.get("float8.recipe_name"))
-
-    if table.get("float8.enable") is None or (asked(flags) and "float8.enable" not in flags):
-        table["float8.enable"] = asked(table)
-        tuned = [
-            key
-            for key in table
-            if key.startswith("float8.") and key in FIELDS and _as(bool, table[key]) is True
-        ]
-        if tuned and not asked(table):
-            logger.warning(
-                "Float8 is off, so %s does nothing. Turn it on with --float8.enable.",
-                " or ".join(tuned),
-            )
-    if _as(bool, table["float8.enable"]) is True and not table.get("float8.recipe_name"):
-        table["float8.recipe_name"] = "tensorwise"
-    if _converts_to_float8(table):
-        table["model.converters"] = [each for each in table["model.converters"] if each != "float8"]
-
-
-def _drop_foreign_keys(table: Table, problems: list[str]) -> None:
-    for key in list(table):
-        if key in torchtitan.IGNORED:
-            del table[key]
-            logger.info("%s is not needed: %s.", key, torchtitan.IGNORED[key])
-        elif key in torchtitan.LACKING:
-            value, (harmless, reason) = table.pop(key), torchtitan.LACKING[key]
-            if not any(
-                _as(type(each), value.lower() if isinstance(value, str) else value) == each
-                for each in harmless
-            ):
-                problems.append(
-                    f"{key} = {show(value)} is not supported: {reason}. Remove the key."
-                )
+    if problems:
+        raise ConfigError(*problems)
+    return config
 
 
 def _validate(table: Table, problems: list[str]) -> tuple[Config, set[str]]:
-    """The config, with defaults in place of the rejected keys, and those keys."""
-    nested: dict[str, Table] = defaultdict(dict)
-    for dotted, value in table.items():
-        section, key = dotted.split(".")
-        nested[section][key] = value
+    """Return the config, with defaults in place of the keys that were rejected, and those keys."""
+    sections: dict[str, Table] = defaultdict(dict)
     rejected = set()
-    for section, values in nested.items():
+    for key, value in table.items():
+        if key not in FIELDS:
+            problems.append(f"{key} is not a config key.{_nearest_key(key)}")
+        elif faults := _value_problems(key, value):
+            problems += faults
+            rejected.add(key)
+        else:
+            section, name = key.split(".")
+            sections[section][name] = value
+    for section, values in sections.items():
         try:
             SECTIONS[section].model_validate(values)
-        except ValidationError as error:
-            for each in error.errors():
-                where = ".".join(map(str, [section, *each["loc"]]))
-                problems.append(_describe(where, each["input"], each["msg"]))
-                for key in map(str, each["loc"][:1] or list(values)):
-                    values.pop(key, None)
-                    rejected.add(f"{section}.{key}")
-    if "model.name" in rejected:
-        rejected.add("model.flavor")
-    return Config.model_validate(nested), rejected
+        except ValidationError as error:  # a section may have rules that span its keys
+            problems += [_describe(section, each) for each in error.errors()]
+            rejected |= {f"{section}.{name}" for name in values}
+            values.clear()
+    return Config.model_validate(sections), rejected
 
 
-def _describe(key: str, value: Any, message: str) -> str:
-    choices = (
-        [each for each in alternatives(FIELDS[key].annotation) if isinstance(each, str)]
-        if key in FIELDS
-        else []
+def _value_problems(key: str, value: Any) -> list[str]:
+    section, name = key.split(".")
+    try:
+        valid = SECTIONS[section].model_validate({name: value}, context=FROM_USER)
+    except ValidationError as error:
+        return [_describe(section, each) for each in error.errors() if each["loc"]]
+    return list(value_problems(key, valid.model_dump()[name]))
+
+
+def _nearest_key(key: str) -> str:
+    # Try the same key in another section, and the whole of a key that was cut short.
+    name = key.rpartition(".")[2]
+    elsewhere = [each for each in FIELDS if each.endswith(f".{name}") or each.startswith(key)]
+    return (
+        did_you_mean(key, elsewhere)
+        or (f" Did you mean {either(elsewhere)}?" if elsewhere else "")
+        or did_you_mean(key, {*FIELDS, *torchtitan.KEYS})
+        or " `titanlite train --help` lists the keys."
     )
-    if choices:
-        return f"{key} = {show(value)} is not a choice.{did_you_mean(str(value), choices)} Use {either(choices)}."
-    reason = message.removeprefix("Value error, ").replace("Input should", "it should")
+
+
+def _describe(section: str, error: Any) -> str:
+    """Put one of pydantic's errors into words."""
+    key, value = ".".join(map(str, [section, *error["loc"]])), error["input"]
+    admitted = alternatives(FIELDS[key].annotation) if key in FIELDS else []
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a config key. `titanlite train --help` lists the keys."
+    if error["type"] == "missing":
+        return f"{key} is missing from the table {show(value)}."
+    if choices := [each for each in admitted if isinstance(each, str)]:
+        nearest = did_you_mean(str(value), choices)
+        return f"{key} = {show(value)} is not a choice.{nearest} Use {either(choices)}."
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{key} = {show(value)} is not valid: {reason.rstrip('.')}."
-
-
-def _size_microbatches(config: Config, count: str, problems: list[str]) -> Config:
-    batch, size = (
-        config.training.local_batch_size,
-        config.parallelism.pipeline_parallel_microbatch_size,
-    )
-    written = f"{torchtitan.MICROBATCH_COUNT} = {count}"
-    if not count.isdecimal() or int(count) == 0 or batch % int(count):
-        problems.append(f"{written} must divide training.local_batch_size = {batch}.")
-        return config
-    if (
-        "pipeline_parallel_microbatch_size" in config.parallelism.model_fields_set
-        and size * int(count) != batch
-    ):
-        problems.append(
-            f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. Remove one."
-        )
-    return config.replace({_MICROBATCH_SIZE: batch // int(count)})

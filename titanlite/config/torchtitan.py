@@ -1,253 +1,202 @@
-"""What torchtitan's keys, from mid-2024 to 0.2.2, mean here. docs/torchtitan.md lists what differs on purpose."""
+"""Turns a job that is written in torchtitan's keys into one table of titanlite's keys.
 
+`translate` runs before validation, so nothing else in the package meets an old spelling. It passes
+today's keys through, and also unknown keys and invalid values, which validation then reports. The
+tables that it works from are in torchtitan_keys.py.
+"""
+
+import contextlib
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 
-def _moved(old: str, new: str, keys: str) -> dict[str, str]:
-    return {f"{old}.{key}": f"{new}.{key}" for key in keys.split()}
+from titanlite.config import torchtitan_keys as old
+from titanlite.config.schema import FIELDS, SECTIONS
+from titanlite.config.section import Names, Settings, Table, spelling
+from titanlite.errors import either, show
+from titanlite.log import logger
 
-
-RENAMED = {
-    "job.print_args": "job.print_config",
-    "model.hf_assets_path": "model.tokenizer_path",
-    "training.batch_size": "training.local_batch_size",
-    "training.warmup_steps": "lr_scheduler.warmup_steps",
-    "training.data_parallel_degree": "parallelism.data_parallel_shard_degree",
-    "training.compile": "compile.enable",
-    **dict.fromkeys(("training.fp8_linear", "training.enable_fp8_linear"), "float8.enable"),
-    **dict.fromkeys(
-        ("training.enable_float8_linear", "float8.enable_float8_linear"), "float8.enable"
-    ),
-    "model.attn_mask_type": "model.document_masking",
-    "validation.enabled": "validation.enable",
-    "training.debug_moe_force_load_balance": "debug.moe_force_load_balance",
-    "float8.moe_fqns_prototype": "quantize.grouped_mm.float8.fqns",
-    "mx.moe_fqns_prototype": "quantize.grouped_mm.mx.fqns",
-    "lr_scheduler.lr_min": "lr_scheduler.min_lr_factor",
-    "checkpoint.enable_checkpoint": "checkpoint.enable",
-    "checkpoint.model_weights_only": "checkpoint.last_save_model_only",
-    "checkpoint.last_save_model_weights_only": "checkpoint.last_save_model_only",
-    "checkpoint.initial_load_model_weights_only": "checkpoint.initial_load_model_only",
-    "memory_estimation.enabled": "memory_estimation.enable",
-    "experimental.custom_model_path": "experimental.custom_import",
-    "experimental.custom_args_module": "job.custom_config_module",
-    **_moved("training", "debug", "seed deterministic"),
-    **_moved(
-        "training",
-        "float8",
-        "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp",
-    ),
-    **_moved(
-        "training",
-        "parallelism",
-        "data_parallel_replicate_degree data_parallel_shard_degree tensor_parallel_degree disable_loss_parallel "
-        "fsdp_reshard_after_forward pipeline_parallel_degree",
-    ),
-    **_moved(
-        "experimental",
-        "parallelism",
-        "enable_async_tensor_parallel pipeline_parallel_degree pipeline_parallel_split_points "
-        "pipeline_parallel_schedule pipeline_parallel_schedule_csv enable_compiled_autograd context_parallel_degree "
-        "context_parallel_rotate_method",
-    ),
-    **_moved(
-        "quantize.linear.float8",
-        "float8",
-        "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name filter_fqns emulate",
-    ),
-    **{
-        f"training.float8_scaling_type_{each}": f"float8.scaling_type_{each}"
-        for each in ("input", "weight", "grad_output")
-    },
-}
-
-INVERTED = {
-    "metrics.rank_0_only": "metrics.save_for_all_ranks",
-    "metrics.enable_color_printing": "metrics.disable_color_printing",
-}
-
-# By the key as it is written, or else by today's.
-RENAMED_VALUES: dict[str, dict[str, Any]] = {
-    "training.fp8_linear": {"dynamic": True, "": False},
-    "model.attn_mask_type": {"causal": False, "block_causal": True},
-    "model.name": {"llama": "llama3"},
-    "float8.recipe_name": {
-        "all_axiswise": "rowwise",
-        "lw_axiswise_with_gw_hp": "rowwise_with_gw_hp",
-    },
-    "parallelism.pipeline_parallel_schedule": dict.fromkeys(
-        ("interleaved_1f1b", "flexible_interleaved_1f1b", "flexibleinterleaved1f1b"),
-        "Interleaved1F1B",
-    ),
-}
-RENAMED_CONVERTERS = {"quantize.linear.float8": "float8"}
+KEYS = old.KEYS
+_MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
 
 
-def _each(keys: str, meaning: Any) -> dict[str, Any]:
-    return dict.fromkeys(keys.split(), meaning)
+def translate(in_file: Settings, in_flags: Settings, problems: list[str]) -> Table:
+    """Return the file's settings, overridden by the flags', under today's `section.key` names.
+
+    It takes both sources because a flag beats the file however each of them spells the key.
+    """
+    table, flags = _rename(in_file, problems), _rename(in_flags, problems)
+    if flags.keys() & (two_forms := {_MICROBATCH_SIZE, old.MICROBATCH_COUNT}):
+        table = {key: value for key, value in table.items() if key not in two_forms}
+    table |= flags
+    _add_implied_settings(table)
+    _find_initial_weights(table, problems)
+    _size_microbatches(table, problems)
+    _decide_on_float8(table, flags, problems)
+    _drop_foreign_keys(table, problems)
+    return table
 
 
-_LOADER = "num_workers persistent_workers pin_memory prefetch_factor"
-
-# Keys whose value cannot change what is trained, with the reason.
-IGNORED: dict[str, str] = {
-    "float8.force_recompute_fp8_weight_in_bwd": "float8 weights are always recomputed in backward",
-    **_each("optimizer.implementation optimizer.fused", "the optimizer is always fused"),
-    "model.use_flex_attn": "the mask decides which attention kernel runs",
-    "debug.deterministic_warn_only": "a kernel without a deterministic form is an error",
-    **_each(
-        "parallelism.disable_loss_parallel training.enable_loss_parallel",
-        "the full logits never exist",
-    ),
-    **_each(
-        "parallelism.context_parallel_rotate_method parallelism.context_parallel_load_balancer",
-        "context parallelism exchanges heads, which balances the work",
-    ),
-    **_each(
-        "parallelism.pipeline_parallel_split_points parallelism.module_fqns_per_model_part "
-        "parallelism.pipeline_parallel_layers_per_stage parallelism.pipeline_parallel_first_stage_less_layers "
-        "parallelism.pipeline_parallel_last_stage_less_layers experimental.pipeline_parallel_split_mode",
-        "pipeline stages are balanced automatically",
-    ),
-    **{
-        f"{section}.dataloader.{key}": "one thread prefetches the batches"
-        for section in ("training", "validation")
-        for key in _LOADER.split()
-    },
-    **_each(
-        "activation_checkpoint.early_stop activation_checkpoint.preserve_rng_state activation_checkpoint.debug "
-        "activation_checkpoint.determinism_check activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns",
-        "mode and selective_ac_option alone decide what is recomputed",
-    ),
-    **_each(
-        "comm.trace_buf_size comm.save_traces_folder comm.save_traces_file_prefix",
-        "torch's TORCH_FR_* variables control the flight recorder",
-    ),
-    **_each("job.use_for_integration_test training.gc_debug", "it served torchtitan's own tests"),
-    **_each(
-        "mx.use_fp8_dim1_cast_triton_kernel mx.mxfp8_dim1_cast_kernel_choice mx.recipe_name mx.filter_fqns "
-        "quantize.linear.mx.recipe_name "
-        "quantize.linear.mx.filter_fqns quantize.linear.mx.mxfp8_dim1_cast_kernel_choice "
-        "quantize.grouped_mm.mx.recipe_name fault_tolerance.replica_id fault_tolerance.group_size "
-        "fault_tolerance.min_replica_size fault_tolerance.semi_sync_method fault_tolerance.sync_steps "
-        "fault_tolerance.should_quantize fault_tolerance.fragment_sync_delay fault_tolerance.fragment_update_alpha "
-        "fault_tolerance.process_group fault_tolerance.process_group_timeout_ms memory_estimation.disable_fake_mode "
-        "checkpoint.enable_ft_dataloader_checkpoints activation_checkpoint.memory_budget "
-        "activation_checkpoint.visualize_memory_budget_pareto parallelism.expert_parallel_comm_backend "
-        "parallelism.pipeline_parallel_expert_parallel_overlap",
-        "it tunes a feature that is off",
-    ),
-}
-
-# Features that titanlite lacks: the values that leave each off, and what to say about any other.
-LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
-    "model.norm_type": (
-        ("rmsnorm", "fused_rmsnorm", "compiled_rmsnorm"),
-        "Llama and Qwen use RMSNorm",
-    ),
-    "optimizer.early_step_in_backward": (
-        (False,),
-        "clipping needs the whole gradient before any update",
-    ),
-    "training.dtype": (
-        ("float32",),
-        "weights stay in float32; optimizer.moment_dtype saves memory instead",
-    ),
-    "training.data_parallel_type": (
-        ("fsdp",),
-        "give parallelism.data_parallel_replicate_degree a number instead",
-    ),
-    "checkpoint.interval_type": (
-        ("steps",),
-        "the interval is in steps; see also training.time_limit_minutes",
-    ),
-    "checkpoint.create_seed_checkpoint": (
-        (False,),
-        "every layout starts from the same weights without one",
-    ),
-    "checkpoint.initial_load_in_hf_quantized": ((False,), "quantized weights cannot be loaded"),
-    "parallelism.enable_compiled_autograd": (
-        (False,),
-        "compile.enable compiles backward block by block",
-    ),
-    "parallelism.pipeline_parallel_schedule_csv": (("",), "choose a pipeline_parallel_schedule"),
-    "memory_estimation.enable": ((False,), "use `titanlite plan`"),
-    "comm.mode": (("default",), "use `titanlite verify`"),
-    "fault_tolerance.enable": ((False,), "use checkpoints with `torchrun --max-restarts`"),
-    **_each("experimental.custom_import job.custom_config_module", (("",), "use model.converters")),
-    **_each(
-        "parallelism.expert_parallel_degree parallelism.expert_tensor_parallel_degree",
-        ((1,), "the models are dense"),
-    ),
-    "debug.moe_force_load_balance": ((False,), "the models are dense"),
-    **_each(
-        "quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns",
-        (([], ""), "the models are dense"),
-    ),
-    **_each(
-        "float8.scaling_type_input float8.scaling_type_weight float8.scaling_type_grad_output",
-        (
-            ("dynamic",),
-            "delayed scaling took its scales from earlier steps, so a sudden large value overflowed, and torchao "
-            "removed it. Dynamic scaling is the only kind",
-        ),
-    ),
-}
-
-# A count of pipeline microbatches, which becomes their size once the local batch is known.
-MICROBATCH_COUNT = "experimental.pipeline_parallel_microbatches"
-LOAD_IN_HF = "checkpoint.initial_load_in_hf"
-KEYS = {*RENAMED, *INVERTED, *IGNORED, *LACKING, MICROBATCH_COUNT, LOAD_IN_HF}
-
-_SCHEDULE, _SHARDS = (
-    "parallelism.pipeline_parallel_schedule",
-    "parallelism.data_parallel_shard_degree",
-)
-_LACKING_SCHEDULES = ("loopedbfs", "dualpipev", "pipelineschedulesingle", "pipelineschedulemulti")
-# Flavors that are one of ours with some keys set.
-_FLAVORS: dict[str, dict[str, Any]] = {
-    **_each("llama3/8b_flex llama3/8b_varlen", {"flavor": "8B", "document_masking": True}),
-    **_each(
-        "llama3/debugmodel_flex_attn llama3/debugmodel_varlen_attn",
-        {"flavor": "debugmodel", "document_masking": True},
-    ),
-    "llama2/271m": {"flavor": "7B", "dim": 1024, "n_layers": 16, "n_heads": 8, "ffn_dim": 2816},
-    "llama2/1b": {"flavor": "7B", "dim": 2048, "n_layers": 18, "n_heads": 16, "ffn_dim": 5632},
-    "llama2/26b": {"flavor": "13B", "n_layers": 80},
-}
+def todays_name(key: str) -> str:
+    return old.RENAMED.get(key, key)
 
 
-def translate(table: dict[str, Any], problems: list[str]) -> None:
-    """The meanings that depend on several keys, once the flags have been laid over the file."""
+def _rename(settings: Settings, problems: list[str]) -> Table:
+    """Give one source today's keys and values. Two spellings of a key within it must agree."""
+    table: Table = {}
+    origin: dict[str, str] = {}
+
+    def put(key: str, value: Any, written: str) -> None:
+        if key in table and _meaning(key, table[key]) != _meaning(key, value):
+            problems.append(
+                f"{origin[key]} and {written} both set {key}, and disagree. Remove one."
+            )
+        table[key], origin[key] = value, written
+
+    for name, value in settings:
+        put(*_todays_setting(spelling(name), value), written=f"{name} = {show(value)}")
+    if _converts_to_float8(table) and "float8.enable" in table:
+        put("float8.enable", True, origin["model.converters"])
+    return table
+
+
+def _todays_setting(written: str, value: Any) -> tuple[str, Any]:
+    if written in old.INVERTED:
+        switch = _as(bool, value)
+        return old.INVERTED[written], not switch if isinstance(switch, bool) else value
+    key = todays_name(written)
+    if isinstance(value, str):
+        renamed = old.RENAMED_VALUES.get(written) or old.RENAMED_VALUES.get(key, {})
+        value = renamed.get(value.lower(), value)
+    if key == "model.converters" and isinstance(names := _as(Names, value), list):
+        value = [old.RENAMED_CONVERTERS.get(str(each), each) for each in names]
+    return key, value
+
+
+def _add_implied_settings(table: Table) -> None:
+    """Spell out what torchtitan read into a flavor, a file's name or a pair of keys."""
 
     def text(key: str, default: object = "") -> str:
         return str(table.get(key, default)).lower()
 
-    if keys := _FLAVORS.get(f"{text('model.name', 'llama3')}/{text('model.flavor')}"):
+    if keys := old.FLAVORS.get(f"{text('model.name', 'llama3')}/{text('model.flavor')}"):
         del table["model.flavor"]
         table |= {f"model.{key}": value for key, value in keys.items()} | table
-    # Until 0.2.0 the vocabulary was the tokenizer's, and the one that the debug files name is larger than the flavor's.
-    if text("model.tokenizer_path").endswith("test_tiktoken.model") and not table.get(
-        "checkpoint.initial_load_path"
-    ):
+    # Until 0.2.0 the vocabulary was the tokenizer's, and this one is larger than the flavor's.
+    debug_tokenizer = text("model.tokenizer_path").endswith("test_tiktoken.model")
+    if debug_tokenizer and not table.get("checkpoint.initial_load_path"):
         table.setdefault("model.vocab_size", 2256)
     if text("training.dataset") == "c4_mini":
         table.setdefault("training.dataset_path", "torchtitan/datasets/c4_mini")
-    if text("training.data_parallel_type") == "ddp" and text(_SHARDS).isdecimal():
+    shards = "parallelism.data_parallel_shard_degree"
+    if text("training.data_parallel_type") == "ddp" and text(shards).isdecimal():
         del table["training.data_parallel_type"]
-        table |= {"parallelism.data_parallel_replicate_degree": table[_SHARDS], _SHARDS: 1}
-    if (
-        text(_SCHEDULE) in _LACKING_SCHEDULES
-        and text("parallelism.pipeline_parallel_degree", 1) == "1"
-    ):
-        del table[_SCHEDULE]
-    if not isinstance(in_hf := table.pop(LOAD_IN_HF, False), bool):
-        problems.append(f'{LOAD_IN_HF} = "{in_hf}" is not valid: it should be true or false.')
+        table |= {"parallelism.data_parallel_replicate_degree": table[shards], shards: 1}
+    schedule = "parallelism.pipeline_parallel_schedule"
+    if text(schedule) in old.LACKING_SCHEDULES and not _is_pipelined(table):
+        del table[schedule]
+
+
+def _find_initial_weights(table: Table, problems: list[str]) -> None:
+    """With initial_load_in_hf and no path, torchtitan takes the weights from beside its assets."""
+    in_hf = _as(bool, table.pop(old.LOAD_IN_HF, False))
+    if not isinstance(in_hf, bool):
+        problems.append(f'{old.LOAD_IN_HF} = "{in_hf}" is not valid: it should be true or false.')
     elif in_hf and not table.get("checkpoint.initial_load_path"):
-        table["checkpoint.initial_load_path"] = table.get(
-            "model.tokenizer_path"
-        )  # the weights lie with the assets
-        if not table["checkpoint.initial_load_path"]:
+        if assets := table.get("model.tokenizer_path"):
+            table["checkpoint.initial_load_path"] = assets
+        else:
             problems.append(
-                f"{LOAD_IN_HF} = true names no model. Set checkpoint.initial_load_path."
+                f"{old.LOAD_IN_HF} = true names no model. Set checkpoint.initial_load_path."
             )
+
+
+def _size_microbatches(table: Table, problems: list[str]) -> None:
+    """Turn a count of pipeline microbatches into their size."""
+    count = _as(int, table.pop(old.MICROBATCH_COUNT, None))
+    batch = _value(table, "training.local_batch_size")
+    if count is None or not _is_pipelined(table) or not isinstance(batch, int):
+        return
+    written = f"{old.MICROBATCH_COUNT} = {show(count)}"
+    if not isinstance(count, int) or count < 1 or batch % count:
+        problems.append(f"{written} must divide training.local_batch_size = {batch}.")
+        return
+    table.setdefault(_MICROBATCH_SIZE, batch // count)
+    if (size := _value(table, _MICROBATCH_SIZE)) != batch // count:
+        problems.append(
+            f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. "
+            "Remove one."
+        )
+
+
+def _decide_on_float8(table: Table, flags: Table, problems: list[str]) -> None:
+    """Reduce the ways of asking for float8 to one switch, float8.enable."""
+
+    def asks(source: Table) -> bool:
+        return _converts_to_float8(source) or bool(source.get("float8.recipe_name"))
+
+    unset = _value(table, "float8.enable") is None
+    if unset or (asks(flags) and "float8.enable" not in flags):
+        table["float8.enable"] = asks(table)
+    if _value(table, "float8.enable") is True and not table.get("float8.recipe_name"):
+        table["float8.recipe_name"] = "tensorwise"
+    if _value(table, "float8.enable") is False and "float8.enable" not in flags:
+        # Options may stay in a file whose float8 has been turned off on purpose.
+        on_purpose = not unset or "model.converters" in flags
+        options = [
+            key
+            for key, value in (flags if on_purpose else table).items()
+            if key.startswith("float8.") and _meaning(key, value) is True and key in FIELDS
+        ]
+        if options:
+            problems.append(
+                f"Float8 is off, so {either(options)} would do nothing. Add --float8.enable to "
+                "train in float8, or --float8.no-enable to train without it."
+            )
+    if _converts_to_float8(table):
+        table["model.converters"] = [each for each in table["model.converters"] if each != "float8"]
+
+
+def _drop_foreign_keys(table: Table, problems: list[str]) -> None:
+    """Remove the keys that have no counterpart, and refuse those that ask for something."""
+    for key in list(table):
+        if key in old.IGNORED:
+            del table[key]
+            logger.info("%s is not needed: %s.", key, old.IGNORED[key])
+        elif key in old.LACKING:
+            value, (harmless, reason) = table.pop(key), old.LACKING[key]
+            lowered = value.lower() if isinstance(value, str) else value
+            if not any(_as(type(each), lowered) == each for each in harmless):
+                problems.append(
+                    f"{key} = {show(value)} is not supported: {reason}. Remove the key."
+                )
+
+
+def _converts_to_float8(table: Table) -> bool:
+    converters = table.get("model.converters")
+    return isinstance(converters, list) and "float8" in converters
+
+
+def _is_pipelined(table: Table) -> bool:
+    return _value(table, "parallelism.pipeline_parallel_degree") != 1
+
+
+def _as(kind: Any, value: Any) -> Any:
+    """Read the value as that type if it can be read so, and otherwise return it unchanged."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        return value
+
+
+def _value(table: Table, key: str) -> Any:
+    return _meaning(key, table.get(key, FIELDS[key].default))
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """Return what the schema makes of a value, so that "true" equals true and "GPipe" "gpipe"."""
+    if key in FIELDS:
+        section, name = key.split(".")
+        with contextlib.suppress(ValidationError):
+            return getattr(SECTIONS[section].model_validate({name: value}), name)
+    return value

@@ -1,4 +1,4 @@
-"""torchrun's agent, and what it leaves to the ranks after a restart."""
+"""Works around torchrun's treatment of arguments and signals, and of ranks that it restarts."""
 
 import contextlib
 import os
@@ -14,8 +14,21 @@ from typing import Any
 import torch.distributed as dist
 
 
-def pass_signals_on(signals: Sequence[int]) -> None:
-    """torchrun's own handlers kill the ranks 30 s after a signal, saved or not, and leave other hosts waiting."""
+def torchrun(options: list[str], arguments: list[str], signals: Sequence[int]) -> None:
+    """Run torchrun in this process. The ranks get the arguments, and these signals, unchanged."""
+    from torch.distributed import run
+
+    parsed = run.parse_args(options)
+    # torchrun treats each argument as a string.Template, in which "$$" stands for "$".
+    parsed.training_script_args = [each.replace("$", "$$") for each in arguments]
+    # Its own handlers kill the ranks 30 s after a signal, saved or not, and print a traceback.
+    # Given a name that is no signal, it installs none.
+    parsed.signals_to_handle = "none"
+    _pass_signals_on(signals)
+    run.run(parsed)
+
+
+def _pass_signals_on(signals: Sequence[int]) -> None:
     from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
     start, received = SubprocessContext._start, []
@@ -32,24 +45,34 @@ def pass_signals_on(signals: Sequence[int]) -> None:
     def start_ranks(context: Any) -> None:
         if received:  # a rank that a signal ended as it started is no reason for a restart
             sys.exit(128 + received[0])
+        early: list[int] = []  # signals wait until there are ranks to pass them to
+        for number in signals:
+            signal.signal(number, lambda number, frame: early.append(number))
         start(context)
         ranks[:] = [each.proc for each in context.subprocess_handlers.values()]
         for number in signals:
             signal.signal(number, forward)
+        for number in early:
+            forward(number, None)
 
     SubprocessContext._start = start_ranks  # type: ignore[method-assign,assignment]
 
 
 def allow_hosts_to_rejoin() -> None:
-    """A launcher announces its store only in its first round, so a host that came back would wait for it in vain."""
+    """Let a host come back after a failure.
+
+    By default the ranks share a launcher's store, which it announces only in its first round. A
+    host that came back would wait for that announcement in vain.
+    """
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
 
 
 def fresh_store(timeout: timedelta) -> dict[str, Any]:
-    """Arguments for init_process_group, with a store that no earlier attempt has written to.
+    """Return arguments for init_process_group, with a store that no earlier attempt has used.
 
-    torchrun keeps its store across restarts, and ranks would dial the dead addresses in it. Hosts disagree on the
-    number of restarts, so rank 0 names the attempt. It answers every ticket, since it cannot tell the stale ones.
+    torchrun keeps its store across restarts, and ranks would dial the dead addresses in it. Hosts
+    disagree on the number of restarts, so rank 0 names the attempt. Each rank draws a ticket, and
+    rank 0 answers every ticket with the name, since it cannot tell which are stale.
     """
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     ticket, name, answered = store.add("titanlite/tickets", 1), uuid.uuid4().hex, 0
