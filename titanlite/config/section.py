@@ -79,7 +79,7 @@ def alternatives(annotation: Any) -> list[Any]:
 
 def is_free_table(field: FieldInfo) -> bool:
     """Tell whether a key takes a table whose entries the schema does not know."""
-    return dict in map(get_origin, alternatives(field.annotation))
+    return any(get_origin(each) is dict for each in alternatives(field.annotation))
 
 
 class Section(BaseModel):
