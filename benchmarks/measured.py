@@ -1,0 +1,151 @@
+"""This module times tables on the hardware at hand, and prints their measured speeds.
+
+A round runs each trainer once in each setting, in a fresh process. A machine's speed drifts, so on
+a CPU the processes of a round take turns, one step at a time, and meet the same conditions. A GPU
+has room for only one, so there they run one after another.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.markdown import print_header, print_row
+from benchmarks.processes import (
+    PEER,
+    TRAINERS,
+    ran_out_of_memory,
+    worker_arguments,
+    worker_variables,
+)
+from benchmarks.tables import Table, Work
+
+
+@dataclass(frozen=True)
+class Timing:
+    """This is the result of one run. The speed is that of one rank's median step."""
+
+    tokens_per_second: float
+    gib: float
+    parameters: int
+
+
+# A round's results are keyed by trainer and setting. Those that ran out of memory are missing.
+Round = dict[tuple[str, str], Timing]
+
+
+def install_peer(folder: Path, wheels: Path | None) -> str:
+    """Give torchtitan an environment that sees this one's packages, so both run on one torch."""
+    python = str(folder / "bin" / "python")
+    if not (folder / "installed").exists():
+        venv.create(folder, clear=True)  # pip, too, is this environment's
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+        ours = [each for each in sys.path if each.endswith("-packages")]
+        (packages / "shared.pth").write_text("\n".join(ours))
+        source = ["--no-index", "--find-links", str(wheels)] if wheels else []
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *source, PEER], check=True)
+        (folder / "installed").touch()
+    return python
+
+
+def measure(table: Table, pythons: dict[str, str], rounds: int) -> list[Round]:
+    """Run the table's settings in each trainer that `pythons` gives an interpreter for."""
+    runs = [(trainer, setting) for setting in table.settings for trainer in pythons]
+    together = table.first.device == "cpu" and table.first.ranks == 1 and table.with_peer
+    results: list[Round] = []
+    for _ in range(rounds):
+        found: Round = {}
+        for group in [runs] if together else [[each] for each in runs]:
+            found |= _run_in_turns({each: table.settings[each[1]] for each in group}, pythons)
+        results.append(found)
+        runs = [each for each in reversed(runs) if each in found]  # neither always goes first
+    if len(sizes := {each.parameters for found in results for each in found.values()}) > 1:
+        sys.exit(f"The trainers built different models, with {sizes} parameters.")
+    return results
+
+
+def _run_in_turns(works: dict[tuple[str, str], Work], pythons: dict[str, str]) -> Round:
+    """Start a worker for each run, and let only one of them work at a time."""
+    results: Round = {}
+    workers = [_turns(run, work, pythons[run[0]], results) for run, work in works.items()]
+    while workers:
+        workers = [each for each in workers if next(each, False)]
+    return results
+
+
+def _turns(run: tuple[str, str], work: Work, python: str, results: Round) -> Iterator[bool]:
+    """Run one worker, pausing it at each yield. At its end, add its timing to `results`."""
+    trainer = run[0]
+    with tempfile.TemporaryDirectory() as folder:
+        result, log = Path(folder, "result.json"), Path(folder, "log")
+        arguments = worker_arguments(trainer, "clock", work.for_trainer(trainer), result)
+        here, there = multiprocessing.Pipe()
+        if work.ranks > 1:
+            torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1"
+            arguments = [*torchrun.split(), f"--nproc-per-node={work.ranks}", *arguments]
+        else:
+            arguments.append(str(there.fileno()))
+        variables = worker_variables()
+        if work.device == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        with log.open("w") as output, there:
+            worker = subprocess.Popen(
+                [python, *arguments],
+                env=variables,
+                stdout=output,
+                stderr=output,
+                pass_fds=[there.fileno()],
+            )
+        # The worker asks before each step. The pipe closes when it ends.
+        with worker, here, contextlib.suppress(EOFError, ConnectionError):
+            while here.recv():
+                yield True
+                here.send("go")
+        if not ran_out_of_memory(trainer, worker.returncode, log):
+            results[run] = Timing(**json.loads(result.read_text()))
+
+
+def print_table(name: str, table: Table, rounds: list[Round]) -> None:
+    """Print each run's median over the rounds, and then the ratios between the trainers."""
+    print(f"\n## {name}: {table.title}\n")
+    print_header("trainer", "setting", "tokens/s a rank", "peak GiB", text_columns=2)
+    for setting in table.settings:
+        for trainer in TRAINERS if table.with_peer else ["ours"]:
+            timings = [each[trainer, setting] for each in rounds if (trainer, setting) in each]
+            figures = ["out of memory", ""]
+            if timings:
+                speed = _with_spread([each.tokens_per_second for each in timings], ",.0f")
+                figures = [speed, f"{statistics.median(each.gib for each in timings):.2f}"]
+            print_row(TRAINERS[trainer], setting, *figures)
+    if ratios := _speed_ratios(rounds):
+        print(f"\nSpeed over torchtitan's, each at its best: {_with_spread(ratios, '.2f')}")
+    for setting in table.settings:
+        ours, peer = ("ours", setting), ("peer", setting)
+        if ratios := [
+            each[ours].gib / each[peer].gib for each in rounds if {ours, peer} <= {*each}
+        ]:
+            print(f"Peak memory over torchtitan's, {setting}: {statistics.median(ratios):.2f}")
+
+
+def _speed_ratios(rounds: list[Round]) -> list[float]:
+    """Return one ratio for each round in which both trainers ran."""
+    ratios = []
+    for timings in rounds:
+        best: dict[str, float] = {}
+        for (trainer, _), each in timings.items():
+            best[trainer] = max(best.get(trainer, 0), each.tokens_per_second)
+        if len(best) == len(TRAINERS):
+            ratios.append(best["ours"] / best["peer"])
+    return ratios
+
+
+def _with_spread(values: list[float], style: str) -> str:
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"

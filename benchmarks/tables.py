@@ -1,0 +1,203 @@
+"""This module lists the work that the benchmark runs, whether it is measured or modelled."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model's shape is spelled out, so that both trainers are sure to build the same one."""
+
+    family: str
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocab: int
+    tied: bool = False
+
+
+@dataclass(frozen=True)
+class Work:
+    """This describes one run of a trainer."""
+
+    model: Model
+    seq_len: int
+    batch: int  # sequences in one rank's microbatch
+    accumulation: int = 1
+    ranks: int = 1
+    checkpointing: str = "none"  # none, op or full
+    compiled: bool = True
+    float8: bool = False
+    shared_flags: str = ""  # for both trainers
+    own_flags: str = ""  # for titanlite alone
+    device: str = "cuda"
+    warmup: int = 3
+    steps: int = 10
+
+    @property
+    def rank_tokens(self) -> int:
+        """Return the tokens that one rank trains on in a step."""
+        return self.batch * self.accumulation * self.seq_len
+
+    @property
+    def flags(self) -> list[str]:
+        """Return the flags that both trainers take."""
+        mode = "selective" if self.checkpointing == "op" else self.checkpointing
+        values = {
+            "model.name": self.model.family,
+            "training.seq_len": self.seq_len,
+            "training.local_batch_size": self.batch,
+            "training.global_batch_size": self.batch * self.accumulation * self.ranks,
+            "training.steps": self.warmup + self.steps,
+            "training.mixed_precision_param": "bfloat16" if self.device == "cuda" else "float32",
+            "lr_scheduler.warmup_steps": self.warmup,
+            "optimizer.lr": 3e-4,
+            "activation_checkpoint.mode": mode,
+            "activation_checkpoint.selective_ac_option": "op",
+        }
+        if self.float8:
+            values["model.converters"] = "quantize.linear.float8"
+            values["quantize.linear.float8.filter_fqns"] = (
+                "" if "--float8.head" in self.own_flags else "output"
+            )
+        flags = [f"--{key}={value}" for key, value in values.items()]
+        return flags + ["--compile.enable"] * self.compiled + self.shared_flags.split()
+
+    def for_trainer(self, trainer: str) -> "Work":
+        """Return the work as `trainer` runs it: the peer does without our own flags."""
+        return self if trainer == "ours" else replace(self, own_flags="")
+
+    def with_layers(self, layers: int) -> "Work":
+        return replace(self, model=replace(self.model, layers=layers))
+
+    def with_own_flags(self, *flags: str) -> "Work":
+        return replace(self, own_flags=" ".join([*self.own_flags.split(), *flags]))
+
+    def as_toy(self) -> "Work":
+        """Shrink the work until a CPU runs it in seconds."""
+        return replace(
+            self,
+            model=replace(self.model, dim=64, layers=2, heads=4, kv_heads=2, ffn=256, vocab=512),
+            seq_len=32,
+            accumulation=min(2, self.accumulation),
+            ranks=min(2, self.ranks),
+            device="cpu",
+            warmup=1,
+            steps=2,
+        )
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table runs one job in one or more settings.
+
+    Beside the peer, the settings are alternatives, and each trainer's fastest counts. The first is
+    the one that does the least work.
+    """
+
+    title: str
+    settings: dict[str, Work]
+    with_peer: bool = True
+
+    @property
+    def first(self) -> Work:
+        return next(iter(self.settings.values()))
+
+
+def _checkpointing(work: Work, *modes: str) -> dict[str, Work]:
+    return {mode: replace(work, checkpointing=mode) for mode in modes or ("none", "op")}
+
+
+def _float8(work: Work) -> Work:
+    return replace(work, float8=True)
+
+
+_SMALL = Model("llama3", dim=512, layers=4, heads=8, kv_heads=4, ffn=1536, vocab=32_000)
+# torchtitan's Llama cannot tie its embeddings, so neither side does.
+_LLAMA_1B = Model("llama3", dim=2048, layers=16, heads=32, kv_heads=8, ffn=8192, vocab=128_256)
+_LLAMA_8B = Model("llama3", dim=4096, layers=32, heads=32, kv_heads=8, ffn=14336, vocab=128_256)
+_QWEN3 = Model("qwen3", 2048, layers=28, heads=16, kv_heads=8, ffn=6144, vocab=151_936, tied=True)
+_QWEN2 = Model("qwen2", 1536, layers=28, heads=12, kv_heads=2, ffn=8960, vocab=151_936, tied=True)
+
+_CPU = Work(_SMALL, seq_len=512, batch=4, device="cpu", warmup=2, steps=6)
+_1B = Work(_LLAMA_1B, seq_len=4096, batch=4)
+_QWEN = Work(_QWEN3, seq_len=4096, batch=2)
+_8B = Work(_LLAMA_8B, seq_len=8192, batch=1).with_layers(8)
+_FSDP = Work(
+    _LLAMA_8B,
+    seq_len=8192,
+    batch=1,
+    ranks=8,
+    shared_flags="--parallelism.fsdp_reshard_after_forward=never",
+)
+_FSDP_FLOAT8 = replace(
+    _float8(_FSDP),
+    shared_flags=f"{_FSDP.shared_flags} --quantize.linear.float8.enable_fsdp_float8_all_gather "
+    "--quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp",
+)
+_LLMQ = Work(
+    _QWEN2,
+    seq_len=1024,
+    batch=16,
+    accumulation=32,
+    float8=True,
+    own_flags="--optimizer.moment_dtype bfloat16 --training.gather_once_per_step",
+    warmup=1,
+    steps=3,
+)
+
+TABLES = {
+    # On a CPU everything fits, and both trainers are fastest without checkpointing.
+    "cpu-32k": Table("a small Llama, vocabulary 32,000", _checkpointing(_CPU, "none")),
+    "cpu-128k": Table(
+        "a small Llama, vocabulary 128,256",
+        _checkpointing(replace(_CPU, model=replace(_SMALL, vocab=128_256)), "none"),
+    ),
+    "llama3-8b-bf16": Table("8 layers of Llama 3 8B, bf16", _checkpointing(_8B)),
+    "llama3-8b-float8": Table("8 layers of Llama 3 8B, float8", _checkpointing(_float8(_8B))),
+    "llama3-8b-float8-head": Table(
+        "8 layers of Llama 3 8B, float8, with our float8 head",
+        _checkpointing(_float8(_8B).with_own_flags("--float8.head")),
+    ),
+    "qwen3-1.7b-bf16": Table("Qwen3 1.7B, bf16", _checkpointing(_QWEN)),
+    "qwen3-1.7b-float8": Table("Qwen3 1.7B, float8", _checkpointing(_float8(_QWEN))),
+    "llama3-1b-bf16": Table("Llama 3 1B, bf16", _checkpointing(_1B)),
+    "llama3-1b-float8": Table("Llama 3 1B, float8", _checkpointing(_float8(_1B))),
+    "fsdp-8b-bf16": Table("Llama 3 8B on 8 GPUs, bf16", _checkpointing(_FSDP)),
+    "fsdp-8b-float8": Table(
+        "Llama 3 8B on 8 GPUs, float8 all-gather", _checkpointing(_FSDP_FLOAT8)
+    ),
+    "llmq-float8": Table(
+        "Qwen2.5 1.5B, float8, 524,288 tokens a step, bfloat16 moments",
+        {"blocks": _LLMQ, "head": _LLMQ.with_own_flags("--float8.head")},
+        with_peer=False,
+    ),
+    "llama3-8b-muon": Table(
+        "8 layers of Llama 3 8B, bf16, with Muon",
+        _checkpointing(_8B.with_own_flags("--optimizer.name=Muon"), "none"),
+        with_peer=False,
+    ),
+    "float8-checkpointing": Table(
+        "4 layers of Llama 3 8B, where float8 has to win in every checkpointing mode",
+        {
+            f"{kind}-{mode}": replace(work, compiled=kind != "eager", float8=kind == "float8")
+            for kind in ("eager", "compiled", "float8")
+            for mode, work in _checkpointing(_8B.with_layers(4), "none", "op", "full").items()
+        },
+        with_peer=False,
+    ),
+}
+
+MEASURED_BY_DEFAULT = ["cpu-32k", "cpu-128k"]
+MODELLED_BY_DEFAULT = [
+    "llama3-8b-bf16",
+    "llama3-8b-float8",
+    "llama3-8b-float8-head",
+    "qwen3-1.7b-bf16",
+    "llama3-1b-float8",
+    "fsdp-8b-bf16",
+    "fsdp-8b-float8",
+    "llmq-float8:head",
+    "llama3-8b-muon",
+]

@@ -1,0 +1,47 @@
+"""This module runs titanlite's own trainer on random tokens."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.tables import Work
+from benchmarks.worker.gauges import Gauge
+from titanlite.config import load_config
+from titanlite.optim import StepResult
+from titanlite.trainer import Trainer
+
+
+def train(work: Work, gauge: Gauge) -> int:
+    """Run every step under the gauge, and return the model's number of parameters."""
+
+    class Gauged(Trainer):
+        def train_step(self) -> StepResult:
+            with gauge.step():
+                return super().train_step()
+
+    model = work.model
+    with tempfile.TemporaryDirectory() as folder:
+        tokens = Path(folder, "tokens.npy")
+        np.save(tokens, np.random.default_rng(0).integers(model.vocab, size=2**20, dtype=np.uint32))
+        values = {
+            "job.dump_folder": folder,
+            "data.cache_folder": folder,
+            "training.dataset": tokens,
+            "model.dim": model.dim,
+            "model.n_layers": model.layers,
+            "model.n_heads": model.heads,
+            "model.n_kv_heads": model.kv_heads,
+            "model.head_dim": model.dim // model.heads,
+            "model.ffn_dim": model.ffn,
+            "model.vocab_size": model.vocab,
+            "model.tie_embeddings": model.tied,
+            "validation.generate_samples": 0,
+            "metrics.enable_tensorboard": False,  # as in torchtitan
+        }
+        flags = [f"--{key}={value}" for key, value in values.items()]
+        config = load_config([*work.flags, *flags, *work.own_flags.split()])
+        with contextlib.closing(Gauged(config)) as trainer:
+            trainer.run()
+    return sum(each.numel() for each in trainer.engine.weights().values())

@@ -1,1 +1,0 @@
-"""The benchmark's work, and one timed run of it in each trainer."""
