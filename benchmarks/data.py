@@ -21,7 +21,7 @@ from huggingface_hub import hf_hub_download
 
 from titanlite.config import load_config
 from titanlite.data import Corpus, Tokenizer, load_tokenizer, open_data
-from titanlite.data.tokenizer import JsonTokenizer, TiktokenTokenizer, cores
+from titanlite.data.tokenizer import TiktokenTokenizer, TokenizersTokenizer, cores
 
 CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
 
@@ -75,7 +75,7 @@ def as_tiktoken(tokenizer_json: str, path: Path) -> str:
 
 
 def library_batch(tokenizer: Any, texts: list[str]) -> object:
-    if isinstance(tokenizer, JsonTokenizer):
+    if isinstance(tokenizer, TokenizersTokenizer):
         return [
             each.ids
             for each in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)

@@ -69,7 +69,9 @@ def kinds(tmp_path_factory):
         "gpt2": from_hub("openai-community/gpt2", 50256),
         "smollm": from_hub("HuggingFaceTB/SmolLM2-135M", 0),  # its BOS is its EOS
         "t5": from_hub("google-t5/t5-small", 1),
-        "unigram": from_model(hf_hub_download("google-t5/t5-small", "spiece.model"), [], 1),
+        "unigram": from_model(
+            shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), folder), [], 1
+        ),
         "bpe": from_model(folder / "mine.model", [1], 2),
         "tiktoken": (ranks, from_json(converted), [3000], 3001),
     }
@@ -91,14 +93,10 @@ def test_packed_ids_equal_the_reference_librarys(tmp_path, monkeypatch, kinds, n
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_a_folder_of_copies_is_the_same_tokenizer(tmp_path, kinds, name):
     tokenizer = load_tokenizer(kinds[name][0])
-    for file in tokenizer.files:
-        shutil.copy(file, tmp_path)
+    for file, content in tokenizer.files.items():
+        write(tmp_path / file, content)
     copy = load_tokenizer(str(tmp_path))
     assert copy.fingerprint == tokenizer.fingerprint
-    kind = {"unigram": "SentencePiece", "bpe": "SentencePiece", "tiktoken": "Tiktoken"}.get(
-        name, "Json"
-    )
-    assert type(copy).__name__ == f"{kind}Tokenizer"
     assert copy.divisible == (name != "unigram")
     for text in TEXTS if name not in ("t5", "unigram") else TEXTS[:1]:  # T5 normalizes
         assert copy.decode([*copy.encode(text), copy.vocab_size + 5]) == text
@@ -135,7 +133,6 @@ def test_settings_name_the_separators_and_nothing_is_truncated_padded_or_wrapped
     )
     dataset = write(tmp_path / "a.txt", "a big a a")
     assert tokens_of(dataset, "--model.tokenizer_path", path, vocab_size=70_001) == [
-        2,
         1,
         70_000,
         1,

@@ -15,10 +15,11 @@ from sentencepiece import SentencePieceTrainer
 
 from titanlite.checkpoint.store import find_checkpoint
 from titanlite.data import load_tokenizer
+from titanlite.data.tokenizer import PROBE
 from titanlite.errors import ConfigError
 from titanlite.huggingface import export as exporting
 from titanlite.huggingface.pretrained import open_pretrained
-from titanlite.huggingface.tokenizer_files import PROBE, write_tokenizer
+from titanlite.huggingface.tokenizer_files import write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +181,7 @@ def json_file(folder):
     settings = {
         "tokenizer_class": "LlamaTokenizer",
         "add_bos_token": False,
+        "eos_token": "</s>",
         "chat_template": "{{ messages[0].content }}!",
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -17,9 +17,10 @@ from hf_models import (
 from safetensors.torch import load_file, save_file
 
 from titanlite.config import model_shape
-from titanlite.data import hub, load_tokenizer
+from titanlite.data import load_tokenizer
 from titanlite.errors import ConfigError
-from titanlite.huggingface.pretrained import adopt, open_pretrained
+from titanlite.huggingface.adoption import adopt
+from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.parallel.spawn import run_ranks
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -94,13 +95,15 @@ def test_rope_may_be_changed(folder, tmp_path):
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
-        ({"attention_bias": True, "mlp_bias": True}, "attention_bias = true, mlp_bias = true"),
-        ({"attention_dropout": 0.1}, "attention_dropout = 0.1"),
-        ({"use_sliding_window": True}, "use_sliding_window = true"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, '"yarn"'),
+        ({"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "m.Own"}}, '["Own"]'),
+        ({"is_causal": False}, "is_causal = false"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 4}, "use_sliding_window"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, '"longrope"'),
         ({"rope_scaling": "linear"}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, '"linear"'),
+        ({"rope_scaling": {"full_attention": {}, "sliding_attention": None}}, "between layers"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"head_dim": 7}, "head_dim = 7"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor: field required"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
@@ -143,14 +146,16 @@ def _edit_weights(change):
             "torch.int8",
         ),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "model.layers.3."),
-        (lambda f: edit_json(f / "config.json", tie_word_embeddings=True), "lm_head.weight"),
+        (_edit_weights(lambda w: w.pop("lm_head.weight")), "has no lm_head.weight"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors, "),
+        (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "PEFT adapter"),
         (
             lambda f: edit_json(f / "config.json", intermediate_size=64),
             r"\[96, 64\], and config.json calls",
         ),
         (
             lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
-            "saved as safetensors",
+            "pytorch_model.bin (is damaged|cannot be read)",
         ),
         (
             lambda f: (f / "model.safetensors").write_text("version https://git-lfs"),
@@ -240,21 +245,6 @@ def test_a_checkpoint_brings_its_family_and_shape(tmp_path):
     train(tmp_path, "--model.name qwen2 --training.dataset", tokens := token_file(tmp_path))
     config, shape = adopt(warm(tmp_path, "--training.dataset", tokens), open_pretrained(tmp_path))
     assert (config.model.name, shape.dim, shape.qkv_bias) == ("qwen2", 64, True)
-
-
-def test_a_hub_ids_weights_are_fetched_only_when_loaded(original, tmp_path, monkeypatch):
-    def model_files(repo, names, what):
-        for name in {*names} & {each.name for each in original.iterdir()}:
-            shutil.copy(original / name, tmp_path)
-        return tmp_path
-
-    monkeypatch.setattr(hub, "model_files", model_files)
-    model = open_pretrained("someone/tiny")
-    assert (model.shape.dim, model.tokenizer_path) == (64, "someone/tiny") and not list(
-        tmp_path.glob("*.safetensors")
-    )
-    model.load_weights({"norm.weight": (norm := torch.empty(64))})
-    assert torch.equal(norm, load_file(original / "model.safetensors")["model.norm.weight"])
 
 
 TP, CP, PP = (

@@ -63,12 +63,7 @@ class Saver:
                 dist.new_group(backend="gloo", timeout=timeout),
             )
         self._launch = self._on_first_rank(lambda: self._launch)
-        # Read now: the originals may be gone by the first save.
-        copies = {
-            f"tokenizer/{file.name}": file.read_bytes()
-            for file in tokenizer.files
-            if self.rank == 0
-        }
+        copies = {f"tokenizer/{name}": content for name, content in tokenizer.files.items()}
         self._files = copies | {"config.toml": to_toml(config).encode()}
         self.state = {
             "shape": dataclasses.asdict(shape),

@@ -133,6 +133,7 @@ def with_model(config: "Config") -> tuple["Config", "Shape"]:
 
     if config.checkpoint.initial_load_path is None:
         return config, model_shape(config.model)
-    from titanlite.huggingface.pretrained import adopt, open_pretrained
+    from titanlite.huggingface.adoption import adopt
+    from titanlite.huggingface.pretrained import open_pretrained
 
     return adopt(config, open_pretrained(config.checkpoint.initial_load_path))

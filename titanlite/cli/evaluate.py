@@ -26,7 +26,7 @@ def main(argv: list[str]) -> None:
     from titanlite.huggingface.pretrained import open_pretrained
     from titanlite.parallel.world import disconnect
 
-    model, given = open_pretrained(name), config.flat(exclude_unset=True)
+    model, given = open_pretrained(name, fetch=True), config.flat(exclude_unset=True)
     if model.config and not config.job.config_file:
         config = config.replace(_inherited(model.config, given) | given)
     held_out = config.validation.dataset or config.validation.fraction or config.validation.split

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> None:
     from titanlite.huggingface.pretrained import open_pretrained
 
     model, settings = (
-        open_pretrained(options.model),
+        open_pretrained(options.model, fetch=True),
         Model(block=options.block, converters=options.converters),
     )
     model.check_code(settings)

@@ -62,7 +62,12 @@ def _tokenize(config: Config, out: Path | None) -> None:
 
     if out and out.exists() and any(out.iterdir()):
         raise ConfigError(f"--out {out} is not empty. Name a new folder.")
-    tokenizer = load_tokenizer(config.model.tokenizer)
+    if source := config.checkpoint.initial_load_path:  # a checkpoint keeps the ids that it learnt
+        from titanlite.huggingface.pretrained import open_pretrained
+
+        tokenizer = open_pretrained(source).read_tokenizer(config.model.tokenizer)
+    else:
+        tokenizer = load_tokenizer(config.model.tokenizer)
     # Tokens do not depend on the model or the sequence length, which training checks them against.
     any_length = {
         "training.seq_len": 1,

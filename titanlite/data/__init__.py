@@ -4,7 +4,8 @@ from titanlite.data.batch import Batch, make_batch
 from titanlite.data.corpus import Corpus, open_data, open_validation
 from titanlite.data.loader import Loader
 from titanlite.data.state import merge_states
-from titanlite.data.tokenizer import Tokenizer, load_tokenizer
+from titanlite.data.tokenizer import Tokenizer
+from titanlite.data.tokenizer_loading import load_tokenizer
 from titanlite.data.validation import HeldOut
 
 __all__ = [

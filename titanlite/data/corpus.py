@@ -144,11 +144,10 @@ def _open(
             tokenizer.fingerprint,
             tokenizer.eos_id,
         )
-    shards, counts = (
-        cache.tokenized(name, files, column, tokenizer)
-        if files
-        else read_folder(folder, tokenizer, cache)
-    )
+    if files:
+        shards, counts = cache.tokenized(name, files, column, tokenizer)
+    else:
+        shards, counts, tokenizer = read_folder(folder, tokenizer, cache)
     if not counts.documents:
         raise ConfigError(
             f"{name} has no text: it is empty, or every row is blank. Check the path and text_column."

@@ -35,14 +35,16 @@ def write_folder(
         shutil.copyfile(shard.path, folder / name)
 
 
-def read_folder(folder: Path, tokenizer: Tokenizer, cache: Cache) -> tuple[list[Shard], Counts]:
+def read_folder(
+    folder: Path, tokenizer: Tokenizer, cache: Cache
+) -> tuple[list[Shard], Counts, Tokenizer]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise ConfigError(
                 f"{folder} has format {manifest['format']}, and this titanlite reads {FORMAT}. Upgrade it."
             )
-        if manifest["tokenizer"] != tokenizer.fingerprint:
+        if (made_by := tokenizer.matching(manifest["tokenizer"])) is None:
             raise ConfigError(
                 f"{folder} was made with another tokenizer than model.tokenizer_path names. Name the one that made "
                 "it, or tokenize the text again."
@@ -51,7 +53,7 @@ def read_folder(folder: Path, tokenizer: Tokenizer, cache: Cache) -> tuple[list[
         for shard, entry in zip(shards, manifest["shards"], strict=True):
             if shard.sha256 != entry["sha256"]:
                 raise ValueError(f"{entry['file']} does not match its checksum")
-        return shards, Counts(manifest["documents"], manifest["blank"])
+        return shards, Counts(manifest["documents"], manifest["blank"]), made_by
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"The token folder {folder} is damaged ({error}). Copy or tokenize it again."

@@ -26,7 +26,7 @@ def could_be_id(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _asking(what: str) -> Iterator[None]:
+def asking(what: str) -> Iterator[None]:
     """Quiet, and with one kind of error: the classes that the clients raise differ from release to release."""
     from huggingface_hub import utils
 
@@ -41,18 +41,10 @@ def _asking(what: str) -> Iterator[None]:
         ) from None
 
 
-def model_files(repo: str, names: list[str], what: str) -> Path:
-    """A local folder with those of the files that the repository has."""
-    from huggingface_hub import snapshot_download
-
-    with _asking(what):
-        return Path(snapshot_download(repo, allow_patterns=names))
-
-
 def dataset_commit(repo: str, revision: str | None) -> str:
     from huggingface_hub import HfApi
 
-    with _asking(f'The dataset "{repo}"'):
+    with asking(f'The dataset "{repo}"'):
         return str(HfApi().dataset_info(repo, revision=revision, expand=["sha"], timeout=60).sha)
 
 
@@ -66,7 +58,7 @@ def dataset_files(
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
-    with _asking(f'The dataset "{repo}"'):
+    with asking(f'The dataset "{repo}"'):
         splits = datasets.load_dataset_builder(repo, subset, revision=commit).config.data_files
         names = {url.partition(f"@{commit}/")[2] for url in splits.get(split, [])}
         entries = [

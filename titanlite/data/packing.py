@@ -55,7 +55,7 @@ def pack_in_batches(
 def _encode(tokenizer: Tokenizer, pieces: list[Piece]) -> np.ndarray:
     dtype = token_dtype(tokenizer)
     start, end, nothing = (
-        np.array(ids, dtype) for ids in (tokenizer.start_ids, [tokenizer.eos_id], [])
+        np.array(ids, dtype) for ids in (tokenizer.start_ids, tokenizer.end_ids, [])
     )
     parts: list[Ids] = [nothing]
     for (_, first, last), ids in zip(

@@ -1,7 +1,12 @@
-"""Four kinds of tokenizer behind one interface. Each gives the ids that its own library gives."""
+"""Turns text into ids with one of four libraries, behind one interface.
+
+The classes here read a vocabulary file by its own library's rules. auto_tokenizer.py reads one
+that has transformers' settings beside it, and tokenizer_loading.py chooses between the two.
+"""
 
 import base64
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -10,57 +15,83 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from titanlite.data import hub
 from titanlite.data.order import digest
-from titanlite.errors import ConfigError, did_you_mean, either
+from titanlite.errors import ConfigError
+
+if TYPE_CHECKING:
+    import tokenizers
 
 Ids = Sequence[int] | np.ndarray
-MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "original/tokenizer.model")
-SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
+Files = dict[str, bytes]  # contents by name, the vocabulary first
+
+# A text on which two tokenizers that differ are very likely to disagree.
+PROBE = (
+    " It's 12345 o'clock:  the naïve café in 東京 is open 🙂\n\n"
+    "def main(argv):\n\treturn  None \r\n"
+)
+USUAL_BOS = ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]")
+USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class UnusableTokenizer(ConfigError):
+    """A tokenizer has a known fault. The message goes on from the tokenizer's name."""
+
+
+NO_EOS = (
+    "has no known token to end documents with. Name one of its tokens in a tokenizer_config.json "
+    'beside it, as {"eos_token": "..."}.'
+)
 
 
 class Tokenizer(ABC):
+    """A document is `start_ids`, then its text's ids, then `end_ids`."""
+
     vocab_size: int
     eos_id: int
     bos_id: int | None = None
-    files: tuple[Path, ...] = ()
-    """What it was read from: the vocabulary, then any settings files. A folder of copies loads the same tokenizer."""
+    files: Files = {}
+    """What it was read from. A folder of copies loads the same tokenizer."""
     divisible = True
     """Whether the ids in one place are independent of text that is far away."""
-    _content = ""
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(self._content, self.bos_id, self.eos_id)
+        """A name for these ids. Checkpoints and token folders store it, so it must not change."""
+        vocabulary = next(iter(self.files.values()), None)
+        content = "" if vocabulary is None else hashlib.sha256(vocabulary).hexdigest()
+        return digest(content, self.bos_id, self.eos_id)
 
     @property
     def start_ids(self) -> list[int]:
-        """What precedes each document. A BOS that is also the EOS is already there, from the document before."""
+        """The ids before a document. A BOS that is also the EOS is there from the one before."""
         return [] if self.bos_id is None or self.bos_id == self.eos_id else [self.bos_id]
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids after a document. The last is always `eos_id`."""
+        return [self.eos_id]
+
+    def matching(self, fingerprint: str) -> "Tokenizer | None":
+        """Return the reading of these files that has the fingerprint, or None if none has."""
+        return self if fingerprint == self.fingerprint else None
 
     def encode(self, text: str) -> list[int]:
         return np.asarray(self.encode_batch([text])[0]).tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
-        """A model's vocabulary may be padded past the tokenizer's. Such ids give no text."""
+        """Return the ids' text. Ids in the padding of a model's vocabulary give none."""
         return self._decode([int(each) for each in ids if 0 <= each < self.vocab_size])
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        """On all cores, with no BOS or EOS."""
+        """Encode the texts on all cores, without `start_ids` or `end_ids`."""
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
-
-    def _read(self, path: Path) -> bytes:
-        content = path.read_bytes()
-        self.files, self._content = (path,), hashlib.sha256(content).hexdigest()
-        return content
 
 
 class ByteTokenizer(Tokenizer):
@@ -74,21 +105,21 @@ class ByteTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, name: str, content: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self.backend = SentencePieceProcessor()
-        self.backend.load_from_serialized_proto(
-            self._read(path)
-        )  # the constructor would accept an empty file
+        self.files, self.backend = {name: content}, SentencePieceProcessor()
+        # The constructor would accept an empty file.
+        self.backend.load_from_serialized_proto(content)
         self.vocab_size, self.eos_id = self.backend.vocab_size(), self.backend.eos_id()
         self.bos_id = self.backend.bos_id() if self.backend.bos_id() >= 0 else None
         if self.eos_id < 0:
-            raise ConfigError(
-                f"{path} has no end-of-sequence piece to end documents with. Train it with an eos_id."
+            raise UnusableTokenizer(
+                "has no end-of-sequence piece to end documents with. Train it with an eos_id."
             )
         with contextlib.suppress(RuntimeError):
-            # Only a unigram model can do this. It breaks ties by the rounding of a score summed over the whole text.
+            # Only a unigram model can do this. It breaks ties by the rounding of a score that
+            # is summed over the whole text.
             self.backend.nbest_encode("a", nbest_size=2)
             self.divisible = False
 
@@ -100,7 +131,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class TiktokenTokenizer(Tokenizer):
-    """The file holds only the merges. The split pattern and the 256 special tokens are Llama 3's."""
+    """The file holds only the merges. The split pattern and the special tokens are Llama 3's."""
 
     PATTERN = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -117,11 +148,11 @@ class TiktokenTokenizer(Tokenizer):
         ),
     )
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, name: str, content: bytes) -> None:
         from tiktoken import Encoding
 
         # tiktoken's own loader caches by path, and would miss a changed file.
-        words = self._read(path).split()
+        self.files, words = {name: content}, content.split()
         self.ranks = {
             base64.b64decode(token): int(rank)
             for token, rank in zip(words[::2], words[1::2], strict=True)
@@ -129,12 +160,12 @@ class TiktokenTokenizer(Tokenizer):
         count = len(self.ranks)
         every_byte = all(bytes([each]) in self.ranks for each in range(256))
         if count > 128_000 or not every_byte or sorted(self.ranks.values()) != list(range(count)):
-            raise ConfigError(
-                f"{path} is a tiktoken file, but not of Llama 3's kind. Use the model's tokenizer.json."
+            raise UnusableTokenizer(
+                "is a tiktoken file, but not of Llama 3's kind. Use the model's tokenizer.json."
             )
-        self.special_tokens = {f"<|{name}|>": count + i for i, name in enumerate(self.SPECIAL)}
+        self.special_tokens = {f"<|{each}|>": count + i for i, each in enumerate(self.SPECIAL)}
         self.backend = Encoding(
-            path.name,
+            name,
             pat_str=self.PATTERN,
             mergeable_ranks=self.ranks,
             special_tokens=self.special_tokens,
@@ -142,13 +173,13 @@ class TiktokenTokenizer(Tokenizer):
         self.vocab_size, self.bos_id, self.eos_id = count + len(self.SPECIAL), count, count + 1
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        with ThreadPoolExecutor(
-            cores()
-        ) as pool:  # as in tiktoken's batch call, which would make lists
+        # tiktoken's own batch call does the same, but makes lists.
+        with ThreadPoolExecutor(cores()) as pool:
             return list(pool.map(self._encode, texts))
 
     def _encode(self, text: str) -> np.ndarray:
-        step = 400_000  # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut
+        # tiktoken's pattern matcher overflows on a million spaces in a row, so such a run is cut.
+        step = 400_000
         cuts = [
             0,
             *(at for at in range(step, len(text), step) if text[at - step : at].isspace()),
@@ -164,97 +195,72 @@ class TiktokenTokenizer(Tokenizer):
         return self.backend.decode(ids, errors="replace")
 
 
-class JsonTokenizer(Tokenizer):
-    """Hugging Face's tokenizer.json. The settings files beside it say which tokens are BOS and EOS."""
+class TokenizersTokenizer(Tokenizer):
+    """Hugging Face's tokenizers library does the work."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, serialized: str) -> None:
+        self.serialized = serialized
+        self.backend = self.new_backend()
+        self.vocabulary: dict[str, int] = self.backend.get_vocab()
+        self.vocab_size = max(self.vocabulary.values()) + 1
+
+    def new_backend(self) -> "tokenizers.Tokenizer":
         import tokenizers
 
-        self.backend = tokenizers.Tokenizer.from_str(self._read(path).decode("utf-8-sig"))
-        self.backend.no_truncation()  # a saved file may ask for these, which would cut or pad every document
-        self.backend.no_padding()
-        vocabulary = self.backend.get_vocab()
-        self.vocab_size = max(vocabulary.values()) + 1
-        self.files += tuple(
-            path.with_name(name) for name in SETTINGS_FILES if path.with_name(name).is_file()
-        )
-        settings = {
-            key: value
-            for file in self.files[1:]
-            for key, value in json.loads(file.read_bytes()).items()
-        }
-        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        backend = tokenizers.Tokenizer.from_str(self.serialized)
+        backend.no_truncation()  # a saved file may ask to cut or pad every document
+        backend.no_padding()
+        return backend
 
-        def find(key: str, *usual: str) -> int | None:
-            token: Any = settings.get(key, next((name for name in usual if name in added), None))
-            return vocabulary.get(token["content"] if isinstance(token, dict) else token)
-
-        self.bos_id = find("bos_token", "<|begin_of_text|>", "<s>", "<bos>", "[BOS]")
-        eos_id = find(
-            "eos_token", "<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]"
-        )
-        if eos_id is None:
-            raise ConfigError(
-                f"{path} has no known token to end documents with. Name one of its tokens in a tokenizer_config.json "
-                'beside it, as {"eos_token": "..."}.'
-            )
-        self.eos_id = eos_id
+    @property
+    def added_tokens(self) -> set[str]:
+        return {token.content for token in self.backend.get_added_tokens_decoder().values()}
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        return [
-            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [each.ids for each in encodings]
 
     def _decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
 
+class JsonTokenizer(TokenizersTokenizer):
+    """A tokenizer.json, whose BOS and EOS are the tokens with the usual names.
+
+    Format 1 of checkpoints and token folders took the two names from any settings files beside it.
+    Such files are given here only to get those ids again.
+    """
+
+    def __init__(self, files: Files) -> None:
+        super().__init__(next(iter(files.values())).decode("utf-8-sig"))
+        self.files, added = files, self.added_tokens
+        settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            settings |= json.loads(files.get(name, "{}"))
+
+        def find(key: str, usual: tuple[str, ...]) -> int | None:
+            token: Any = settings.get(key, next((name for name in usual if name in added), None))
+            return self.vocabulary.get(token["content"] if isinstance(token, dict) else token)
+
+        self.bos_id, eos_id = find("bos_token", USUAL_BOS), find("eos_token", USUAL_EOS)
+        if eos_id is None:
+            raise UnusableTokenizer(NO_EOS)
+        self.eos_id = eos_id
+
+
+def bare_tokenizer(files: Files) -> Tokenizer:
+    """Read the vocabulary by its own library's rules."""
+    name, content = next(iter(files.items()))
+    if name.lower().endswith(".json"):
+        return JsonTokenizer(files)
+    if is_tiktoken(content):
+        return TiktokenTokenizer(name, content)
+    return SentencePieceTokenizer(name, content)
+
+
+def is_tiktoken(content: bytes) -> bool:
+    return bool(re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content))
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def load_tokenizer(path: str) -> Tokenizer:
-    if path.lower() == "bytes":
-        return ByteTokenizer()
-    file = _find(path)
-    try:
-        if file.suffix.lower() == ".json":
-            return JsonTokenizer(file)
-        if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", file.read_bytes()):
-            return TiktokenTokenizer(file)
-        return SentencePieceTokenizer(file)
-    except ConfigError:
-        raise
-    except Exception as error:  # tokenizers raises the bare class
-        raise ConfigError(
-            f"{file} cannot be read as a tokenizer ({error}). model.tokenizer_path takes a tokenizer.json, or a "
-            "SentencePiece or tiktoken .model."
-        ) from None
-
-
-def _find(name: str) -> Path:
-    path, slip = Path(name).expanduser(), did_you_mean(name, ["bytes"])
-    if path.is_file():
-        return path
-    if not path.is_dir():
-        if (
-            slip
-            or not hub.could_be_id(name)
-            or path.suffix.lower() in (".json", ".model", ".tiktoken")
-        ):
-            raise ConfigError(
-                f'model.tokenizer_path = "{name}" does not exist.{slip} '
-                "Give bytes, a tokenizer's file or folder, or a Hub id such as Qwen/Qwen3-0.6B."
-            )
-        path = hub.model_files(
-            name, [*MODEL_FILES, *SETTINGS_FILES], f'model.tokenizer_path = "{name}"'
-        )
-    for each in MODEL_FILES:
-        if (path / each).is_file():
-            return path / each
-    others = [each for each in path.iterdir() if each.is_file() and each.name not in SETTINGS_FILES]
-    if len(others) == 1:  # a vocabulary under a name of the user's own
-        return others[0]
-    raise ConfigError(
-        f'model.tokenizer_path = "{name}" holds no {either(MODEL_FILES)}. Name the file itself.'
-    )

@@ -13,7 +13,6 @@ from titanlite.build import Engine, compute_dtype
 from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
 from titanlite.data import Tokenizer
-from titanlite.data.tokenizer import JsonTokenizer
 from titanlite.huggingface.pretrained import Pretrained
 from titanlite.models import Decoder, create_model
 from titanlite.models.attention import BACKENDS, Context
@@ -134,8 +133,6 @@ def generate(
     materialize(model, device)
     source.load_weights(dict(model.named_parameters()))
     start = prompt_ids(tokenizer, prompt)
-    if prompt and not source.config and isinstance(tokenizer, JsonTokenizer):
-        start = tokenizer.backend.encode(prompt).ids or start
     stop = source.generation.get("eos_token_id")
     stop_ids = stop if isinstance(stop, list) else [tokenizer.eos_id if stop is None else stop]
     penalty, generator = (

@@ -4,9 +4,10 @@ import torch
 
 from titanlite.build import build_parts
 from titanlite.config import Config
-from titanlite.data import HeldOut, load_tokenizer, open_validation
+from titanlite.data import HeldOut, open_validation
 from titanlite.data.sources import validation_source
-from titanlite.huggingface.pretrained import Pretrained, adopt
+from titanlite.huggingface.adoption import adopt
+from titanlite.huggingface.pretrained import Pretrained
 from titanlite.log import logger
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.pipeline import PipelineRunner
@@ -29,7 +30,7 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     """A trained model's score, on rank 0. It needs no optimizer."""
     config = config.replace({"validation.enable": True})
     source = validation_source(config)
-    config, shape = adopt(config, model, reading=[source.path] if source else None)
+    config, shape = adopt(config, model, scoring=[source.path] if source else [])
     device, layout = local_device(), resolve_layout(config, shape, launched_size())
     if (
         config.model.document_masking and device.type == "cuda"
@@ -40,7 +41,7 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
         {"training.global_batch_size": model.global_batch or layout.global_batch}
     )
     data = open_validation(
-        sized, load_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size
+        sized, model.read_tokenizer(config.model.tokenizer), vocab_size=shape.vocab_size
     )
     what = source.path if source else "the held-out fraction of the training data"
     logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)

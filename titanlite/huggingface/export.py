@@ -1,77 +1,85 @@
-"""A checkpoint as a Hugging Face model. One process writes it, and holds one shard at a time."""
+"""Writes a checkpoint as a Hugging Face model, in one process that holds one shard at a time."""
 
-import json
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from titanlite.checkpoint.folder import PARTIAL, publish, sync
 from titanlite.checkpoint.store import Saved
 from titanlite.config import Shape
 from titanlite.config.schema import Model
-from titanlite.errors import ConfigError
-from titanlite.huggingface import mapping
-from titanlite.huggingface.pretrained import from_checkpoint
+from titanlite.data.auto_tokenizer import write_files
+from titanlite.errors import ConfigError, show
+from titanlite.huggingface.config_json import (
+    CLASSES,
+    dump_json,
+    lost_in_json,
+    model_type,
+    shape_to_json,
+)
+from titanlite.huggingface.output_folder import output_folder
+from titanlite.huggingface.pretrained import CONFIG, from_checkpoint
+from titanlite.huggingface.source import exported_files, source_files
 from titanlite.huggingface.tokenizer_files import write_tokenizer
+from titanlite.huggingface.weights import INDEX, WEIGHTS, plain_parameters, their_names
 from titanlite.log import logger
-from titanlite.models import create_model
 from titanlite.models.fusion import split
 
 SHARD_BYTES = 2 << 30
 
 
 def check_exportable(model: Model, shape: Shape) -> None:
-    """A run with checkpoint.last_save_in_hf asks this before it starts."""
-    unknown = [f'model.converters = "{each}"' for each in model.converters]
+    """Refuse a model that no class in transformers computes. A run asks before it starts."""
+    own_code = [f"model.converters = {show(each)}" for each in model.converters]
     if model.block:
-        unknown.append(f'model.block = "{model.block}"')
-    if shape.qk_norm and shape.qkv_bias:
-        unknown.append("both model.qk_norm and model.qkv_bias")
-    if mapping.model_type(shape) == "llama" and shape.dim % shape.n_heads:
+        own_code.append(f"model.block = {show(model.block)}")
+    kind, unknown = model_type(shape), []
+    if lost := lost_in_json(shape, shape_to_json(shape)):
+        keys = " and ".join(f"model.{key}" for key in ["qk_norm"] * shape.qk_norm + lost)
+        unknown.append(f"these values of {keys}, which a {CLASSES[kind]} cannot have,")
+    if kind == "llama" and shape.dim % shape.n_heads:
         unknown.append(
             f"a model.dim = {shape.dim} that model.n_heads = {shape.n_heads} does not divide"
         )
-    if unknown:
+    if own_code or unknown:
+        as_plain = (
+            " If that code changes no weight's meaning, titanlite export --as-plain writes the "
+            "weights as a stock model."
+        )
         raise ConfigError(
-            f"A model with {' and '.join(unknown)} cannot be exported, because no class in transformers computes it. "
-            "Use its checkpoint with titanlite generate or evaluate, and leave checkpoint.last_save_in_hf off."
+            f"A model with {' and '.join(own_code + unknown)} cannot be exported, because no class "
+            "in transformers computes it. Use its checkpoint with titanlite generate or evaluate, "
+            f"and leave checkpoint.last_save_in_hf off.{'' if unknown else as_plain}"
         )
 
 
-def export(saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = None) -> None:
-    """`dtype` is a name such as bfloat16. `out` appears whole or not at all."""
-    check_exportable(saved.config.model, saved.shape)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+def export(
+    saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = None, as_plain: bool = False
+) -> None:
+    """Write the model to `out`, whole or not at all, in a dtype such as "bfloat16".
+
+    With `as_plain`, the user vouches that their block or converters compute the stock model.
+    """
+    shape = saved.shape
+    check_exportable(Model() if as_plain else saved.config.model, shape)
+    parameters = {n: p.to(getattr(torch, dtype)) for n, p in plain_parameters(shape).items()}
+    if different := sorted(saved.weight_names() ^ parameters.keys()):
+        side = "lacks" if different[0] in parameters else "has"
         raise ConfigError(
-            f"{out} exists and is not an empty folder. Remove it, or export to another."
+            f"{saved.path} {side} {different[0]}, unlike a stock model, so it cannot be exported "
+            "as one. Use the checkpoint with titanlite generate or evaluate."
         )
-    tokenizer, target = from_checkpoint(saved).tokenizer(tokenizer_path), out.resolve()
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-    settings = (
-        mapping.shape_to_json(saved.shape, saved.config.training.seq_len)
-        | ids
-        | {"torch_dtype": dtype}
-    )
+    model = from_checkpoint(saved)
+    tokenizer = model.tokenizer(tokenizer_path)
+    kept, seq_len = source_files(model, tokenizer), saved.config.training.seq_len
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
-            folder = Path(
-                scratch, "model"
-            )  # the scratch folder itself is readable by its owner alone
-            folder.mkdir()
-            write_tokenizer(tokenizer, folder, mapping.model_type(saved.shape))
-            _write_json(folder / "config.json", settings)
-            _write_json(folder / "generation_config.json", ids)
-            _write_weights(saved, folder, getattr(torch, dtype))
-            for each in [*folder.iterdir(), folder]:
-                sync(each)
-            publish(folder, target)
+        with output_folder(out, last=CONFIG) as folder:
+            write_files(exported_files(kept, shape, tokenizer, seq_len, dtype), folder)
+            write_tokenizer(tokenizer, folder, model_type(shape))
+            _write_weights(saved, parameters, folder)
     except (OSError, SafetensorError) as error:
         raise ConfigError(
             f"{out} cannot be written ({error}). Free some space, or choose another folder."
@@ -79,29 +87,24 @@ def export(saved: Saved, out: Path, dtype: str, tokenizer_path: str | None = Non
     logger.info("Exported step %d to %s, in %s.", saved.step, out, dtype)
 
 
-def _write_weights(saved: Saved, folder: Path, dtype: torch.dtype) -> None:
-    shards: list[dict[str, Tensor]] = [{}]
-    for name, each in create_model(saved.config.model, saved.shape).to(dtype).named_parameters():
-        if (
-            shards[-1]
-            and sum(other.nbytes for other in shards[-1].values()) + each.nbytes > SHARD_BYTES
-        ):
+def _write_weights(saved: Saved, parameters: dict[str, Tensor], folder: Path) -> None:
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, each in parameters.items():
+        if each.nbytes > room:
             shards.append({})
+            room = SHARD_BYTES
         shards[-1][name] = each
+        room -= each.nbytes
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if len(shards) > 1
-            else mapping.WEIGHTS
-        )
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
         places |= dict.fromkeys(_write_shard(saved, shard, folder / file), file)
-        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask
-    if len(shards) > 1:
-        size = saved.shape.parameters * dtype.itemsize
-        _write_json(
-            folder / mapping.INDEX, {"metadata": {"total_size": size}, "weight_map": places}
-        )
+        shutil.copymode(folder / CONFIG, folder / file)  # safetensors ignores the umask
+    if shards[1:]:
+        size = sum(each.nbytes for each in parameters.values())
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / INDEX).write_bytes(dump_json(index))
 
 
 def _write_shard(saved: Saved, shard: dict[str, Tensor], file: Path) -> list[str]:
@@ -111,15 +114,12 @@ def _write_shard(saved: Saved, shard: dict[str, Tensor], file: Path) -> list[str
     for name in shard:
         if not torch.stack(ours[name].aminmax()).isfinite().all():
             raise ConfigError(
-                f"{name} has values that {ours[name].dtype} cannot hold. Export in bfloat16 or float32."
+                f"{name} has values that {ours[name].dtype} cannot hold. Export in bfloat16 or "
+                "float32."
             )
         pieces = split(name, ours.pop(name), saved.shape)
         # Pieces may be views of one tensor, which safetensors refuses.
         copies = pieces if len(pieces) == 1 else [each.clone() for each in pieces]
-        theirs |= zip(mapping.their_names(name), copies, strict=True)
+        theirs |= zip(their_names(name), copies, strict=True)
     save_file(theirs, file, {"format": "pt"})
     return list(theirs)
-
-
-def _write_json(file: Path, table: dict[str, Any]) -> None:
-    file.write_text(json.dumps(table, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""A trained model from a checkpoint, a Hugging Face folder or the Hub, and the config that continues it."""
+"""Opens a trained model, whether it is a checkpoint, a Hugging Face folder or a Hub id."""
 
 import dataclasses
 import functools
@@ -7,36 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from titanlite import storage
 from titanlite.checkpoint.store import Saved, find_checkpoint
-from titanlite.config import Config, Shape, model_shape
+from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
-from titanlite.config.shapes import PRESETS, shape_overrides
-from titanlite.data import Tokenizer, hub, load_tokenizer, sources
-from titanlite.data.tokenizer import MODEL_FILES
+from titanlite.data import Tokenizer, load_tokenizer
+from titanlite.data.model_files import Folder, open_folder
+from titanlite.data.tokenizer import Files
+from titanlite.data.tokenizer_loading import find_vocabulary
 from titanlite.errors import ConfigError, show
-from titanlite.huggingface import mapping
-from titanlite.huggingface.mapping import INDEX, WEIGHTS, read_json, their_names
-from titanlite.huggingface.tokenizer_files import PROBE
+from titanlite.huggingface.config_json import parse_json, shape_from_json
+from titanlite.huggingface.weights import FILES, WeightFiles, plain_parameters
 from titanlite.log import logger
-from titanlite.models import Decoder
-from titanlite.models.fusion import fuse, split
 from titanlite.shims.tensors import local, shard_like
 
-# What decides which weights exist, and their sizes.
-_STRUCTURE = (
-    "dim",
-    "n_layers",
-    "n_heads",
-    "n_kv_heads",
-    "head_dim",
-    "ffn_dim",
-    "vocab_size",
-    "qk_norm",
-    "qkv_bias",
-)
+CONFIG, GENERATION = "config.json", "generation_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,238 +32,152 @@ class Pretrained:
     shape: Shape
     tokenizer_path: str | None  # None if it does not say which tokenizer it learnt
     read: Callable[[dict[str, Tensor]], None]
-    config: Config | None = None  # of the run, for a checkpoint
-    global_batch: int = 0  # of that run
-    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # generation_config.json
+    weight_names: Callable[[], set[str]]  # our names for the parameters that it holds
+    source_files: Files  # config.json and its like, of the Hugging Face model that it is or was
+    # The rest is for a checkpoint alone.
+    config: Config | None = None
+    global_batch: int = 0
+    tokenizer_fingerprint: str | None = None
+    resumed: bool = False  # whether its own run is going on from it
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """Its generation settings, which old models keep in config.json."""
+        name = GENERATION if GENERATION in self.source_files else CONFIG
+        return parse_json(self.source_files.get(name, b"{}"), f"{self.name}/{name}")
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Into plain tensors or DTensors. A head that is untied here starts as a copy of the tied embedding."""
+        """Fill any of the model's parameters, plain or sharded. It does not communicate.
+
+        A head that is untied here starts as a copy of the tied embedding.
+        """
         weights = dict(weights)
-        head = weights.pop("head.weight", None) if self.shape.tie_embeddings else None
+        for name in ("embedding.weight", "head.weight"):
+            if (target := weights.pop(name, None)) is not None:
+                stored = "embedding.weight" if self.shape.tie_embeddings else name
+                if len(target) > self.shape.vocab_size:
+                    local(target).copy_(shard_like(self._grown(stored, len(target)), target))
+                else:
+                    self.read({stored: target})
         self.read(weights)
-        if head is not None:
-            self.read({"embedding.weight": head})
+
+    def _grown(self, name: str, rows: int) -> Tensor:
+        """Return the matrix with more rows, each of which is the mean of the stored ones.
+
+        A new token's logit is then the mean of the old logits, so it takes next to none of the
+        probability. With random or zero rows it can take most of it.
+        """
+        matrix, count = torch.empty(rows, self.shape.dim), self.shape.vocab_size
+        self.read({name: matrix[:count]})
+        sums = [each.sum(0, dtype=torch.float64) for each in matrix[:count].split(4096)]
+        matrix[count:] = torch.stack(sums).sum(0) / count
+        return matrix
 
     def check_code(self, named: Model) -> None:
-        """These keys name code to run, and only the user may do that: a checkpoint's values are never imported."""
+        """Refuse to go on without the user's own block or converters, if the model had any.
+
+        These keys name code to run, and only the user may do that. A checkpoint's values for them
+        are never imported.
+        """
         own = self.config.model if self.config else Model()
-        keys = [
-            key for key in ("block", "converters") if getattr(own, key) and not getattr(named, key)
-        ]
+        keys = [k for k in ("block", "converters") if getattr(own, k) and not getattr(named, k)]
         if keys:
             needed = " and ".join(f"model.{key} = {show(getattr(own, key))}" for key in keys)
             raise ConfigError(
-                f"{self.name} was trained with {needed}. If you trust that code, name it again here."
+                f"{self.name} was trained with {needed}. If you trust that code, name it again "
+                "here."
             )
 
+    def read_tokenizer(self, path: str) -> Tokenizer:
+        """Load a tokenizer. The model's own, and that of a resumed run, keep the ids they had."""
+        keeps_ids = self.resumed or path == self.tokenizer_path
+        return load_tokenizer(path, self.tokenizer_fingerprint if keeps_ids else None)
+
     def tokenizer(self, instead: str | None = None) -> Tokenizer:
+        """Return the model's tokenizer, or the one that --tokenizer names."""
         if not (path := instead or self.tokenizer_path):
             logger.warning(
                 "%s names no tokenizer, so its ids are taken for bytes. --tokenizer names one.",
                 self.name,
             )
-        tokenizer = load_tokenizer(path or "bytes")
-        if tokenizer.vocab_size > self.shape.vocab_size:
+        tokenizer = self.read_tokenizer(path or "bytes")
+        # A published model's own tokenizer may have a padding token that the model has no row for.
+        if tokenizer.vocab_size > self.shape.vocab_size and (instead or not path):
             raise ConfigError(
-                f'The tokenizer "{path or "bytes"}" has {tokenizer.vocab_size:,} ids, and {self.name} only '
-                f"{self.shape.vocab_size:,}. Name the one that it learnt with --tokenizer."
+                f'The tokenizer "{path or "bytes"}" has {tokenizer.vocab_size:,} ids, and '
+                f"{self.name} only {self.shape.vocab_size:,}. Name the one that it learnt with "
+                "--tokenizer."
             )
         return tokenizer
 
 
-def open_pretrained(name: str | Path) -> Pretrained:
-    """It reads and downloads no weights yet."""
-    name, folder, repo = str(name), Path(name).expanduser(), None
-    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
-        if saved := find_checkpoint(folder):
-            return from_checkpoint(saved)
-        if not folder.exists() and "/" in name and hub.could_be_id(name):
-            small = ["config.json", "generation_config.json", INDEX, *MODEL_FILES]
-            folder, repo = hub.model_files(name, small, f'The model "{name}"'), name
-    if not (folder / "config.json").is_file():
-        raise ConfigError(
-            f'The model "{name}" {"has no config.json and no checkpoint" if folder.exists() else "does not exist"}. '
-            "Give a run's folder, a step's folder, a Hugging Face folder, or a Hub id such as Qwen/Qwen3-0.6B."
-        )
-    table = read_json(folder / "config.json")
-    shape = mapping.shape_from_json(table, f"{name}/config.json")
-    tokenizer = name if any((folder / each).is_file() for each in MODEL_FILES) else None
-    generation = read_json(file) if (file := folder / "generation_config.json").is_file() else table
-    return Pretrained(
-        name, shape, tokenizer, functools.partial(_read, folder, repo, shape), generation=generation
-    )
+def open_pretrained(name: str | Path, *, fetch: bool = False) -> Pretrained:
+    """Open a checkpoint or a Hugging Face model, at a path, a URL or a Hub id.
 
-
-def from_checkpoint(saved: Saved) -> Pretrained:
-    # A run on .npy files that named no tokenizer used none, so its ids are not those of the default.
-    unknown = saved.config.model.tokenizer_path is None and saved.state["data"]["tokenizer"] is None
-    tokenizer = None if unknown else saved.tokenizer_path
-    return Pretrained(
-        str(saved.path),
-        saved.shape,
-        tokenizer,
-        saved.load_weights,
-        saved.config,
-        saved.state["global_batch"],
-    )
-
-
-def _read(folder: Path, repo: str | None, shape: Shape, weights: dict[str, Tensor]) -> None:
-    """One whole tensor at a time, of which this rank keeps its slice."""
-    files = _locate(folder, repo, shape)
-    for name, target in weights.items():
-        theirs, sizes = (
-            their_names(name),
-            split(name, torch.empty(target.shape, device="meta"), shape),
-        )
-        if not theirs or not files.keys() >= set(theirs):
-            raise ConfigError(
-                f"{repo or folder} has no {' or '.join(each for each in theirs if each not in files) or name}. Check "
-                "that its files are complete, and that model.block and model.converters add no parameter."
-            )
-        pieces = [_tensor(files[each], each) for each in theirs]
-        for each, piece, wanted in zip(theirs, pieces, sizes, strict=True):
-            if piece.shape != wanted.shape or not piece.is_floating_point():
-                raise ConfigError(
-                    f"{files[each]} has {each} as {piece.dtype} {list(piece.shape)}, and config.json calls for "
-                    f"floating point {list(wanted.shape)}. Use the config.json of these weights."
-                )
-        local(target).copy_(shard_like(fuse(name, pieces, shape), target))
-
-
-def _locate(folder: Path, repo: str | None, shape: Shape) -> dict[str, Path]:
-    """Each tensor's file. A tensor that the decoder would leave unused means that this is some other model."""
-    sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
-    names = (
-        sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-        if sharded
-        else [WEIGHTS]
-    )
-    if repo and not all((folder / each).is_file() for each in names):
-        logger.info("Downloading the weights of %s.", repo)
-        folder = hub.model_files(repo, names, f'The model "{repo}"')
-    files = {key: folder / each for each in names for key in _open(folder / each).keys()}  # noqa: SIM118
-    with torch.device("meta"):
-        used = {each for name, _ in Decoder(shape).named_parameters() for each in their_names(name)}
-    unused = {key for key in files.keys() - used if not key.endswith("rotary_emb.inv_freq")}
-    if (head := "lm_head.weight") in unused:  # tied weights may be stored twice
-        embedding = "model.embed_tokens.weight"
-        if embedding in files and torch.equal(
-            _tensor(files[head], head), _tensor(files[embedding], embedding)
-        ):
-            unused.remove(head)
-    if unused:
-        raise ConfigError(
-            f"{repo or folder} has {min(unused)}, which the model in its config.json would not use. Use the "
-            "config.json of these weights."
-        )
-    return files
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, "pt")
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(
-            f"{file} cannot be read ({error}). Copy or download it again. Weights in .bin files must first be saved "
-            "as safetensors, with transformers' save_pretrained."
-        ) from None
-
-
-def _tensor(file: Path, key: str) -> Tensor:
-    return _open(file).get_tensor(key)  # a file that stayed open would keep all its pages mapped
-
-
-def adopt(
-    config: Config, pretrained: Pretrained, reading: list[str] | None = None
-) -> tuple[Config, Shape]:
-    """The config with the model's family, shape and tokenizer. RoPE may be changed, and tied weights untied.
-
-    `reading` names the data that the model will be given, if that is not the training data.
+    A caller that is going to load the weights passes `fetch`. They are then downloaded and checked
+    now. Otherwise only a few small files are read.
     """
-    model, training, name = config.model, config.training, pretrained.name
-    pretrained.check_code(model)
-    overrides = shape_overrides(model)
-    changes = {key: value for key, value in overrides.items() if key.startswith("rope_")}
-    if model.tie_embeddings is False:
-        changes["tie_embeddings"] = False
-    shape = dataclasses.replace(pretrained.shape, **changes)
-    problems = [
-        f"model.{key} = {show(value)}, but {name} has {show(getattr(shape, key))}. Remove the key."
-        for key, value in overrides.items()
-        if value != getattr(shape, key)
-    ]
-    keys = {
-        each.name: getattr(shape, each.name)
-        for each in dataclasses.fields(Shape)
-        if each.name in Model.model_fields
-    }
-    if pretrained.config:
-        keys |= {"name": pretrained.config.model.name, "flavor": pretrained.config.model.flavor}
-    else:
-        keys |= _nearest_preset(shape)
-    if model.flavor != Model().flavor:
-        if not problems and _structure(model_shape(model)) != _structure(shape):
-            problems.append(
-                f'model.name = "{model.name}" and model.flavor = "{model.flavor}" do not have the shape of {name}. '
-                "Remove the two keys."
-            )
-    elif not model.name.startswith("llama") and model.name != keys["name"]:
-        problems.append(
-            f'model.name = "{model.name}", but {name} is a {keys["name"]} model. Remove the key.'
+    name = str(name)
+    what = f'The model "{name}"'
+    folder = open_folder(name, what) if "/" in name else Folder(name)  # a Hub id has an owner
+    # A run's dump folder may also hold somebody's config.json.
+    is_model = folder.path(CONFIG) and (folder.hub_id or set(FILES) & set(folder.names()))
+    if not is_model and not folder.hub_id and (saved := find_checkpoint(name)):
+        return from_checkpoint(saved)
+    if folder.path("adapter_config.json"):
+        remedy = "Merge it into its base model first, with PEFT's merge_and_unload"
+        if not is_model:
+            raise ConfigError(f"{what} is a PEFT adapter. {remedy}.")
+        logger.warning("%s has a PEFT adapter, which is not applied. %s.", what, remedy)
+    if not folder.path(CONFIG):
+        exists = storage.is_url(name) or Path(folder.location).exists()
+        fault = "has no config.json and no checkpoint" if exists else "does not exist"
+        raise ConfigError(
+            f"{what} {fault}. Give a run's folder, a step's folder, a Hugging Face folder, or a "
+            "Hub id such as Qwen/Qwen3-0.6B."
         )
-    reading = (
-        reading
-        or [each.path for each in config.data.sources]
-        or [training.dataset_path or training.dataset]
-    )
-    problems += _tokenizer_problems(model.tokenizer_path, pretrained, reading)
-    if problems:
-        raise ConfigError(*problems)
-    for key, value in changes.items():
-        if value != (before := getattr(pretrained.shape, key)):
-            logger.info(
-                "model.%s = %s replaces the %s of %s.", key, show(value), show(before), name
+    return _from_folder(name, folder, fetch)
+
+
+def _from_folder(name: str, folder: Folder, fetch: bool) -> Pretrained:
+    files, where = folder.read(CONFIG, GENERATION), f"{folder}/{CONFIG}"
+    tables = {each: parse_json(content, f"{folder}/{each}") for each, content in files.items()}
+    table = tables[CONFIG]
+    shape = shape_from_json(table, where)
+    weights = WeightFiles(folder, table.get("transformers_weights"))
+    if fetch:
+        if folder.hub_id or storage.is_url(name):
+            logger.info("Fetching the weights of %s, unless this host has them.", folder)
+        if shape.tie_embeddings and weights.stores_two_matrices:
+            logger.warning(
+                "%s has tie_word_embeddings = true, but the stored head differs from the "
+                "embedding. They are left untied, as transformers leaves them.",
+                where,
             )
-    keys["tokenizer_path"] = model.tokenizer_path or pretrained.tokenizer_path
-    return config.replace({f"model.{key}": value for key, value in keys.items()}), shape
+            shape = dataclasses.replace(shape, tie_embeddings=False)
+        weights.check(shape)
+    return Pretrained(
+        name=str(folder),
+        shape=shape,
+        tokenizer_path=name if find_vocabulary(folder) else None,
+        read=functools.partial(weights.read, shape),
+        weight_names=lambda: set(plain_parameters(shape)),
+        source_files=files | folder.read_modules(table),
+    )
 
 
-def _structure(shape: Shape) -> list[Any]:
-    return [getattr(shape, key) for key in _STRUCTURE]
-
-
-def _nearest_preset(shape: Shape) -> dict[str, str]:
-    """Only a label: every shape key is set beside it."""
-    for family, flavors in reversed(PRESETS.items()):
-        for flavor in flavors:
-            if _structure(
-                model_shape(Model.model_validate({"name": family, "flavor": flavor}))
-            ) == _structure(shape):
-                return {"name": family, "flavor": flavor}
-    return {"name": mapping.model_type(shape).replace("llama", "llama3"), "flavor": Model().flavor}
-
-
-def _tokenizer_problems(named: str | None, pretrained: Pretrained, data: list[str]) -> list[str]:
-    own = pretrained.tokenizer_path
-    if not named and not own and not _are_token_ids(data):
-        return [
-            f"{pretrained.name} has no tokenizer. Name the one that it learnt in model.tokenizer_path."
-        ]
-    if (
-        named
-        and own
-        and named != own
-        and load_tokenizer(named).encode(PROBE) != load_tokenizer(own).encode(PROBE)
-    ):
-        return [
-            f'model.tokenizer_path = "{named}" gives other ids than that of {pretrained.name}. Remove the key.'
-        ]
-    return []
-
-
-def _are_token_ids(paths: list[str]) -> bool:
-    return all(
-        any(name.lower().endswith(".npy") for name in (path, *sources.matching(path)))
-        for path in paths
+def from_checkpoint(saved: Saved, *, resumed: bool = False) -> Pretrained:
+    # A run on token files that named no tokenizer used none, so its ids are not the default's.
+    unknown = saved.config.model.tokenizer_path is None and saved.state["data"]["tokenizer"] is None
+    return Pretrained(
+        name=str(saved.path),
+        shape=saved.shape,
+        tokenizer_path=None if unknown else saved.tokenizer_path,
+        read=saved.load_weights,
+        weight_names=saved.weight_names,
+        source_files=saved.files("source"),
+        config=saved.config,
+        global_batch=saved.state["global_batch"],
+        tokenizer_fingerprint=saved.state["tokenizer"],
+        resumed=resumed,
     )

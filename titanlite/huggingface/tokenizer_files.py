@@ -1,6 +1,10 @@
-"""Any of our tokenizers as the tokenizer.json and tokenizer_config.json that AutoTokenizer loads."""
+"""Writes a tokenizer as files from which AutoTokenizer gives the ids of training.
 
-import json
+A tokenizer that came with transformers' settings is copied as it is. Any other is converted to a
+tokenizer.json.
+"""
+
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -8,72 +12,120 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from titanlite.data import load_tokenizer
+from titanlite.data.auto_tokenizer import AutoTokenizer, transformers_files, write_files
 from titanlite.data.tokenizer import (
-    JsonTokenizer,
+    PROBE,
+    Files,
     SentencePieceTokenizer,
     TiktokenTokenizer,
     Tokenizer,
+    TokenizersTokenizer,
 )
 from titanlite.errors import ConfigError
-from titanlite.huggingface.mapping import read_json
+from titanlite.huggingface.config_json import dump_json, parse_json
 
-PROBE = " It's 12345 o'clock:  the naïve café in 東京 is open 🙂\n\ndef main(argv):\n\treturn  None \r\n"
 _SPACE = "▁"
-_OWN_CLASS = "from transformers import PreTrainedTokenizerFast\n\n\nclass AsSaved(PreTrainedTokenizerFast):\n    pass\n"
+_OWN_CLASS = b"""from transformers import PreTrainedTokenizerFast
+
+
+class AsSaved(PreTrainedTokenizerFast):
+    pass
+"""
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, model_type: str) -> None:
+    """Write the tokenizer into a folder that already has the model's config.json."""
+    if isinstance(tokenizer, AutoTokenizer):
+        files = transformers_files(tokenizer.files)
+        files.pop("config.json", None)
+        write_files(files, folder)
+        # The model's class, a Hub id and transformers' release all bear on how the files are read.
+        with contextlib.suppress(ConfigError):
+            if load_tokenizer(str(folder)).fingerprint == tokenizer.fingerprint:
+                return
+        for name in files:
+            (folder / name).unlink()
+    write_files(_converted(tokenizer, model_type), folder)
+
+
+def chat_templates(tokenizer: Tokenizer) -> Files:
+    """Return the tokenizer's chat templates as .jinja files, wherever it keeps them."""
+    if files := {n: c for n, c in tokenizer.files.items() if n.endswith(".jinja")}:
+        return files
+    templates = _settings(tokenizer).get("chat_template") or {}
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    elif isinstance(templates, list):
+        templates = {each["name"]: each["template"] for each in templates}
+    for name, text in templates.items():
+        stem = f"additional_chat_templates/{Path(name).name}"
+        files[f"{'chat_template' if name == 'default' else stem}.jinja"] = text.encode()
+    return files
+
+
+def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    if isinstance(tokenizer, JsonTokenizer):
-        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        settings = {
-            key: value for file in tokenizer.files[1:] for key, value in read_json(file).items()
-        }
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        settings |= parse_json(tokenizer.files.get(name, b"{}"), name)
+    return settings
+
+
+def _converted(tokenizer: Tokenizer, model_type: str) -> Files:
+    """Return a tokenizer.json, with settings under which transformers takes it as it is."""
+    backend, settings = _backend(tokenizer), _settings(tokenizer)
+    for key in ("auto_map", "add_prefix_space"):
+        settings.pop(key, None)
+    settings |= {
+        # Any other class would replace parts of tokenizer.json with its own.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": None if tokenizer.bos_id is None else backend.id_to_token(tokenizer.bos_id),
+        "eos_token": backend.id_to_token(tokenizer.eos_id),
+        "add_bos_token": bool(tokenizer.start_ids),
+        "add_eos_token": backend.encode("a").ids[-1:] == [tokenizer.eos_id],
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    files = chat_templates(tokenizer) | {"tokenizer.json": backend.to_str(pretty=True).encode()}
+    if model_type == "qwen2":
+        # transformers 5 gives every qwen2 model Qwen's tokenizer class, unless there is an
+        # auto_map. It runs the file only under trust_remote_code, with the same result.
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization.AsSaved"]}
+        files["tokenization.py"] = _OWN_CLASS
+    return files | {"tokenizer_config.json": dump_json(settings)}
+
+
+def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """Return the tokenizer's equal in the tokenizers library, which also adds its `start_ids`."""
+    if isinstance(tokenizer, AutoTokenizer):
+        return tokenizer.new_backend()
+    if isinstance(tokenizer, TokenizersTokenizer):
+        backend = tokenizer.new_backend()
     elif isinstance(tokenizer, SentencePieceTokenizer):
         backend = _sentencepiece(tokenizer)
     elif isinstance(tokenizer, TiktokenTokenizer):
         backend = _byte_level(tokenizer.ranks, list(tokenizer.special_tokens), tokenizer.PATTERN)
     else:
         backend = _byte_level({bytes([each]): each for each in range(256)}, ["<|endoftext|>"], None)
-    bos = None if tokenizer.bos_id is None else backend.id_to_token(tokenizer.bos_id)
-    if (
-        backend.encode("").ids != tokenizer.start_ids
-    ):  # a prompt must begin as the documents did in training
-        start = [(bos, each) for each in tokenizer.start_ids]
+    if backend.encode("").ids != tokenizer.start_ids:
+        start = [(backend.id_to_token(each), each) for each in tokenizer.start_ids]
         first, second = (
-            [*(f"{bos}:{n}" for _ in start), f"${part}:{n}"] for n, part in enumerate("AB")
+            [*(f"{token}:{n}" for token, _ in start), f"${part}:{n}"] for n, part in enumerate("AB")
         )
         backend.post_processor = processors.TemplateProcessing(first, first + second, start)
     if backend.encode(PROBE).ids != tokenizer.start_ids + tokenizer.encode(PROBE):
         raise ConfigError(
-            f"{tokenizer.files[0]} has no equal as a tokenizer.json. Name one with --tokenizer."
+            f"The tokenizer {next(iter(tokenizer.files))} has no equal as a tokenizer.json. Name "
+            "one with --tokenizer."
         )
-    backend.save(str(folder / "tokenizer.json"))
-
-    # Any other class would replace parts of tokenizer.json with its own.
-    is_qwens = str(settings.get("tokenizer_class")).startswith("Qwen2")
-    settings = {
-        key: value for key, value in settings.items() if key not in ("auto_map", "add_prefix_space")
-    }
-    settings |= {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": bos,
-        "eos_token": backend.id_to_token(tokenizer.eos_id),
-        "add_bos_token": bool(tokenizer.start_ids),
-        "add_eos_token": False,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    if model_type == "qwen2" and not is_qwens:
-        # transformers 5 gives every qwen2 model Qwen's tokenizer class, unless there is an auto_map. It runs the
-        # file only under trust_remote_code, with the same result.
-        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization.AsSaved"]}
-        (folder / "tokenization.py").write_text(_OWN_CLASS)
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    return backend
 
 
 def _merges(ranks: dict[str, float]) -> list[tuple[str, str]]:
-    """Both libraries join whichever neighbours make the best piece, so every way to make a piece is a merge."""
+    """Return every way to make a piece of two others, the best piece first.
+
+    SentencePiece and tiktoken both join whichever neighbours make the best piece.
+    """
     pairs = [(piece[:cut], piece[cut:]) for piece in ranks for cut in range(len(piece) - 1, 0, -1)]
     return sorted(
         (pair for pair in pairs if pair[0] in ranks and pair[1] in ranks),
@@ -117,7 +169,7 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     )
     model: models.Model
     if trained.model_type == trained.UNIGRAM:
-        # Pieces that text cannot spell, such as <0x41>, get a score that keeps them out of any segmentation.
+        # Pieces that text cannot spell, such as <0x41>, get a score that keeps them from use.
         spelt = (kinds.NORMAL, kinds.USER_DEFINED)
         scores = [(each.piece, each.score if each.type in spelt else -1e3) for each in pieces]
         model = models.Unigram(scores, unknown, trained.byte_fallback)

@@ -24,8 +24,9 @@ from titanlite.checkpoint.store import (
 from titanlite.config import Config, model_shape
 from titanlite.data import Loader, Tokenizer
 from titanlite.errors import ConfigError, either, show
+from titanlite.huggingface.adoption import adopt
 from titanlite.huggingface.export import check_exportable
-from titanlite.huggingface.pretrained import adopt, from_checkpoint, open_pretrained
+from titanlite.huggingface.pretrained import from_checkpoint, open_pretrained
 from titanlite.log import logger
 from titanlite.optim import learning_rate
 from titanlite.redaction import redact
@@ -57,7 +58,11 @@ class StartingPoint:
                     "give the key the value that it had."
                 )
             # Once the run has a checkpoint, the original is no longer needed.
-            self.pretrained = from_checkpoint(self.saved) if self.saved else open_pretrained(source)
+            self.pretrained = (
+                from_checkpoint(self.saved, resumed=True)
+                if self.saved
+                else open_pretrained(source, fetch=True)
+            )
         self.config, self.shape = (
             adopt(config, self.pretrained)
             if self.pretrained

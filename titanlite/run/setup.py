@@ -13,6 +13,8 @@ from titanlite.checkpoint.store import checkpoint_folder
 from titanlite.config import Config
 from titanlite.data import Corpus, Loader, load_tokenizer, open_data
 from titanlite.huggingface.export import export
+from titanlite.huggingface.pretrained import from_checkpoint
+from titanlite.huggingface.source import source_files
 from titanlite.metrics.reporter import Reporter
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, connect, launched_size, local_device
@@ -34,7 +36,9 @@ def set_up(
     layout = resolve_layout(config, shape, launched_size(), start.global_batch)
 
     # Data comes before the process group, so that a long tokenization cannot time other ranks out.
-    tokenizer = load_tokenizer(config.model.tokenizer)
+    origin = from_checkpoint(start.saved, resumed=True) if start.saved else start.pretrained
+    tokenizer = (origin.read_tokenizer if origin else load_tokenizer)(config.model.tokenizer)
+    kept = source_files(origin, tokenizer) if origin else {}  # for exports
     start.check_tokenizer(tokenizer)
     sized = config.replace(
         {"training.global_batch_size": layout.global_batch}
@@ -71,5 +75,6 @@ def set_up(
             to_hugging_face=export,
         )
         saver.state["excluded"] = start.excluded
+        saver.attach(lambda: {f"source/{name}": content for name, content in kept.items()})
         resources.callback(saver.close)
     return start, engine, corpus, loader, reporter, saver
