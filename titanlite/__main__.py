@@ -1,3 +1,5 @@
+"""Makes `python -m titanlite` the same as the `titanlite` command."""
+
 from titanlite.cli import main
 
 if __name__ == "__main__":

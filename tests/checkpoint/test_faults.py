@@ -303,4 +303,4 @@ def test_other_errors_keep_their_traceback():
 def test_a_copy_made_elsewhere_resumes(copy, out, unbroken):
     shutil.copytree(copy / "checkpoint/step-4", out / "checkpoint/step-4")
     run(out)
-    assert metrics(out) == {5: unbroken[4], 6: unbroken[5]}
+    assert losses(out) == unbroken

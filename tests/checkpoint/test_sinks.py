@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+import time
 
 import pytest
 from harness import metrics
@@ -16,6 +17,7 @@ def killed_and_resumed(out, *flags):
     shutil.rmtree(out / "checkpoint/step-5")
     with (out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
+    time.sleep(1 if "--metrics.enable_wandb" in flags else 0)  # its folders are named by the second
     run(out, *flags)
 
 
@@ -86,7 +88,7 @@ def test_offline_wandb_keeps_its_run(out, unbroken, monkeypatch, tmp_path):
         killed_and_resumed(out, "--metrics.enable_wandb")
     finally:
         wandb.teardown()
-    files, curve = sorted(out.glob("wandb/offline-run-*/run-*.wandb")), {}
+    files, curve = sorted(out.glob("wandb/offline-run-*/run-*.wandb")), []
     assert len(files) == 2 and files[0].name == files[1].name  # one run id
     for file in files:
         for data in wandb_records(file.read_bytes()):
@@ -94,5 +96,5 @@ def test_offline_wandb_keeps_its_run(out, unbroken, monkeypatch, tmp_path):
             if row := {
                 each.key or each.nested_key[0]: json.loads(each.value_json) for each in items
             }:
-                curve[row["step"]] = row[TAG]
-    assert curve == dict(enumerate(unbroken, 1))
+                curve.append((row["step"], row[TAG]))
+    assert curve == list(enumerate(unbroken, 1))

@@ -9,6 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from titanlite.config import model_shape
 from titanlite.config.devices import find_device
 from titanlite.metrics import reporter
+from titanlite.metrics.history import History
+from titanlite.metrics.records import Records
 from titanlite.optim import StepResult
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World
@@ -37,12 +39,12 @@ def test_tokens_per_second_are_per_device_with_accumulation_and_without_pauses(
     shape = model_shape(config.model)
     world = World(resolve_layout(config, shape, 2), torch.device("cpu"), meshed=False)
     monkeypatch.setattr(world, "max", lambda each: each)  # there is no second rank to ask
-    subject = reporter.Reporter(config, shape, world, 0)
+    records = Records(config, world, History(0), "", continues=False)
+    subject = reporter.Reporter(config, world, records, shape.flops_per_token(32), 0)
     with subject.paused():
         now[0] += 50
     now[0] += 2
-    subject.log_step(4, StepResult(*torch.tensor([1.5, 2.5, 1.5])), 0.1, 1024)
-    subject.close()
+    subject.log_step(4, StepResult(*torch.tensor([1.5, 2.5, 1.5])), 0.1, 1024, {})
     assert metrics(tmp_path, "tps") == {4: 4 * 16 * 32 / 2 / 2}  # in 2 seconds, on 2 devices
     assert metrics(tmp_path, "mfu")[4] == pytest.approx(100 * 512 * shape.flops_per_token(32) / 1e9)
     line = r"step:  4  loss:  1\.5000  grad_norm:  2\.5000  memory: +[\d.]+GiB\([\d.]+%\)  tps: 512  tflops: 0\.00  mfu: "

@@ -1,4 +1,4 @@
-"""`titanlite config`: print the resolved config."""
+"""Implements `titanlite config`, which checks a job and prints it with every default filled in."""
 
 from titanlite.cli import command_parser
 from titanlite.config import load_config, to_toml

@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from titanlite.config.section import Folder, Section
+from titanlite.config.section import Folder, Names, Section
 
 
 class Job(Section):
@@ -17,7 +17,9 @@ class Job(Section):
     print_config: bool = False
     """Log the resolved config at start-up."""
     save_config_file: Folder | None = None
-    """Write the resolved config, as TOML, to this file under dump_folder."""
+    """Write the config to this file under dump_folder too. resolved_config.toml is always there."""
+    callbacks: Names = []
+    """Your own callbacks, each as module:name: a subclass of titanlite.Callback, or an instance."""
 
 
 class Metrics(Section):

@@ -1,1 +1,1 @@
-"""What a run reports: throughput, memory, the sinks that they go to, and profiles."""
+"""Measures a run, and keeps its records: the console, metrics.jsonl, dashboards and profiles."""

@@ -1,4 +1,4 @@
-"""Peak memory: the allocator's on a GPU, the process's on a CPU."""
+"""Reads the peak memory in use: the allocator's on a GPU, and the process's on a CPU."""
 
 import os
 import resource
@@ -10,7 +10,7 @@ GIB = 2**30
 
 
 def read_memory(device: torch.device) -> dict[str, float]:
-    """TensorBoard's memory tags. On a GPU the peaks are those since the last call."""
+    """Return the dashboards' memory figures. On a GPU, the peaks are since the last call."""
     if device.type == "cuda":
         stats, capacity = (
             torch.cuda.memory_stats(device),

@@ -1,7 +1,11 @@
-"""Turns steps into log lines and records, with torchtitan's formulas and tags so that figures compare."""
+"""Turns steps into lines on the console and rows in the run's records.
+
+To add a metric, add an entry to the `metrics` of `Reporter._measure`. It then reaches the console,
+metrics.jsonl, TensorBoard and Weights & Biases. The formulas are torchtitan's, so that figures
+compare.
+"""
 
 import contextlib
-import math
 import sys
 import time
 from collections.abc import Iterator
@@ -9,13 +13,19 @@ from datetime import timedelta
 
 import torch
 
-from titanlite.config import Config, Shape
+from titanlite.config import Config
 from titanlite.config.devices import find_device
+from titanlite.errors import RunError
 from titanlite.log import logger
 from titanlite.metrics.memory import read_memory
-from titanlite.metrics.sinks import Record, open_sinks
+from titanlite.metrics.records import Records
+from titanlite.metrics.sinks import TAGS, Row
 from titanlite.optim import StepResult
 from titanlite.parallel.world import World
+
+# The console gives these a form of their own, or leaves them out. It lists all others by name.
+_STANDARD = {"step", "grad_norm", "lr", "tflops", *TAGS}
+_CENTURY = timedelta(days=36_500).total_seconds()
 
 
 def peak_tflops(config: Config, device: torch.device) -> float | None:
@@ -23,26 +33,26 @@ def peak_tflops(config: Config, device: torch.device) -> float | None:
     return config.metrics.peak_tflops or (known.bf16_tflops if known else None)
 
 
-def throughput(tps: float, flops_per_token: int, peak: float | None) -> Record:
-    """Per device. MFU is a percentage of the bfloat16 peak, under float8 too."""
+def throughput(tps: float, flops_per_token: int, peak: float | None) -> Row:
+    """Return one device's speeds. MFU is a percentage of the bfloat16 peak, under float8 too."""
     tflops = tps * flops_per_token / 1e12
     return {"tps": tps, "tflops": tflops, "mfu": 100 * tflops / peak if peak else None}
 
 
 class Reporter:
-    def __init__(self, config: Config, shape: Shape, world: World, start_step: int) -> None:
-        self.config, self.world, self.first_step = config, world, start_step + 1
-        self.flops_per_token = shape.flops_per_token(config.training.seq_len)
+    def __init__(
+        self, config: Config, world: World, records: Records, flops_per_token: int, start_step: int
+    ) -> None:
+        self.config, self.world, self.records = config, world, records
+        self.first_step, self.flops_per_token = start_step + 1, flops_per_token
         self.peak = peak_tflops(config, world.device)
-        self.sinks = open_sinks(config, world.rank, start_step)
-        self.colour = sys.stdout.isatty() and not config.metrics.disable_color_printing
+        terminal = sys.stdout is not None and sys.stdout.isatty()
+        self.colour = terminal and not config.metrics.disable_color_printing
         self._last_step, self._since, self._waited = start_step, time.perf_counter(), 0.0
 
     def is_due(self, step: int) -> bool:
-        return step % self.config.metrics.log_freq == 0 or step in (
-            self.first_step,
-            self.config.training.steps,
-        )
+        """Tell whether a step gets a row. That must not depend on where launches begin and end."""
+        return step % self.config.metrics.log_freq == 0 or step in (1, self.config.training.steps)
 
     @contextlib.contextmanager
     def loading_data(self) -> Iterator[None]:
@@ -52,95 +62,107 @@ class Reporter:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that is not training, and should not count against tokens per second."""
+        """Keep the block's work, which is not training, from counting against tokens a second."""
         if self.world.device.type == "cuda":
-            torch.cuda.synchronize()  # the steps still queued are training
+            torch.cuda.synchronize()  # the steps that are still queued are training
         start = time.perf_counter()
         yield
         self._since += time.perf_counter() - start
 
-    def log_step(self, step: int, result: StepResult, lr: float, tokens_seen: int) -> Record:
-        """A collective, and it waits for the device."""
-        loss, grad_norm, worst = (
-            result.loss.item(),
-            result.grad_norm.item(),
-            self.world.max(result.local_loss).item(),
-        )
-        steps, elapsed, total = (
-            step - self._last_step,
-            time.perf_counter() - self._since,
-            self.config.training.steps,
-        )
-        tokens = steps * self.world.layout.global_batch * self.config.training.seq_len
-        speed = throughput(tokens / self.world.size / elapsed, self.flops_per_token, self.peak)
-        memory = read_memory(self.world.device)
-        gib, share = memory["memory/max_reserved(GiB)"], memory["memory/max_reserved(%)"]
-        record = {
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "lr": lr,
-            "tokens_seen": tokens_seen,
-            **speed,
-            "memory_gib": gib,
-        }
-        tags = {
-            "loss_metrics/global_avg_loss": loss,
-            "loss_metrics/global_max_loss": worst,
-            "grad_norm": grad_norm,
-            "lr": lr,
-            "n_tokens_seen": tokens_seen,
-            "throughput(tps)": speed["tps"],
-            "tflops": speed["tflops"],
-            "time_metrics/end_to_end(s)": elapsed / steps,
-            "time_metrics/data_loading(s)": self._waited / steps,
-            "time_metrics/data_loading(%)": 100 * self._waited / elapsed,
-            **({"mfu(%)": speed["mfu"]} if self.peak else {}),
-            **memory,
-        }
-        self.write(step, record, tags)
-        # The first step includes compiling, and predicts nothing.
-        left = (
-            ""
-            if step == self.first_step
-            else f", {timedelta(seconds=round((total - step) * elapsed / steps))} left"
-        )
-        self._print(
-            f"step: {step:2}",
-            f"loss: {loss:7.4f}",
-            f"grad_norm: {grad_norm:7.4f}",
-            f"memory: {gib:5.2f}GiB({share:.2f}%)",
-            f"tps: {round(speed['tps']):,}",
-            f"tflops: {speed['tflops']:,.2f}",
-            f"mfu: {speed['mfu']:.2f}%" if self.peak else "mfu: n/a",
-            f"[{100 * step // total}%{left}]",
-        )
-        if memory["memory/num_alloc_retries"]:
+    def log_step(
+        self, step: int, result: StepResult, lr: float, tokens_seen: int, added: dict[int, Row]
+    ) -> None:
+        """Print a step's line, and record its row if it is due. It is a collective, and waits.
+
+        `added` has the metrics that callbacks have logged, for this step and for earlier ones.
+        """
+        self.log_added({each: row for each, row in added.items() if each != step})
+        metrics, details = self._measure(step, result, lr, tokens_seen)
+        metrics = _joined(metrics, own := added.get(step, {}))
+        if self.is_due(step):
+            self.records.write(step, metrics, details)
+        else:
+            self.records.write(step, own)
+        self._print_step(step, metrics, details)
+        if details["memory/num_alloc_retries"]:
             logger.warning(
                 "The allocator ran short of memory and had to free its cache, which is slow."
             )
             torch.cuda.reset_accumulated_memory_stats()
         self._last_step, self._since, self._waited = step, time.perf_counter(), 0.0
-        return record
 
-    def log_validation(self, step: int, loss: float) -> None:
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        tags = {"validation_metrics/loss": loss, "validation_metrics/perplexity": perplexity}
-        self.write(step, {"val_loss": loss, "val_perplexity": perplexity}, tags)
+    def log_added(self, added: dict[int, Row]) -> None:
+        """Record what callbacks have logged in steps that have no row otherwise."""
+        for step, metrics in added.items():
+            self.records.write(step, _joined({}, metrics))
+            self._print(f"step: {step:2}", *_other_fields(metrics))
+
+    def log_validation(self, step: int, metrics: Row, details: Row, added: dict[int, Row]) -> None:
+        metrics = _joined(metrics, added.get(step, {}))
+        self.records.write(step, metrics, details)
+        if metrics:
+            self._print(
+                f"validate step: {step:2}",
+                f"loss: {metrics['val_loss']:7.4f}",
+                f"perplexity: {metrics['val_perplexity']:,.2f}",
+                *_other_fields(metrics),
+            )
+
+    def _measure(
+        self, step: int, result: StepResult, lr: float, tokens_seen: int
+    ) -> tuple[Row, Row]:
+        """Return the metrics for every output, and the details that only the dashboards show."""
+        worst_loss = self.world.max(result.local_loss).item()  # from here on, the step is done
+        steps, elapsed = step - self._last_step, time.perf_counter() - self._since
+        tokens = steps * self.world.layout.global_batch * self.config.training.seq_len
+        memory = read_memory(self.world.device)
+        metrics = {
+            "loss": result.loss.item(),
+            "grad_norm": result.grad_norm.item(),
+            "lr": lr,
+            "tokens_seen": tokens_seen,
+            **throughput(tokens / self.world.size / elapsed, self.flops_per_token, self.peak),
+            "memory_gib": memory["memory/max_reserved(GiB)"],
+        }
+        details = {
+            "loss_metrics/global_max_loss": worst_loss,
+            "time_metrics/end_to_end(s)": elapsed / steps,
+            "time_metrics/data_loading(s)": self._waited / steps,
+            "time_metrics/data_loading(%)": 100 * self._waited / elapsed,
+            **memory,
+        }
+        return metrics, details
+
+    def _print_step(self, step: int, metrics: Row, details: Row) -> None:
+        total = self.config.training.steps
+        progress, seconds = f"{100 * step // total}%", details["time_metrics/end_to_end(s)"]
+        # A launch's first step includes compiling, and predicts nothing.
+        if step != self.first_step and (left := (total - step) * seconds) < _CENTURY:
+            progress += f", {timedelta(seconds=round(left))} left"
         self._print(
-            f"validate step: {step:2}", f"loss: {loss:7.4f}", f"perplexity: {perplexity:,.2f}"
+            f"step: {step:2}",
+            f"loss: {metrics['loss']:7.4f}",
+            f"grad_norm: {metrics['grad_norm']:7.4f}",
+            f"memory: {metrics['memory_gib']:5.2f}GiB({details['memory/max_reserved(%)']:.2f}%)",
+            f"tps: {round(metrics['tps']):,}",
+            f"tflops: {metrics['tflops']:,.2f}",
+            f"mfu: {metrics['mfu']:.2f}%" if self.peak else "mfu: n/a",
+            *_other_fields(metrics),
+            f"[{progress}]",
         )
-
-    def write(self, step: int, record: Record, tags: Record) -> None:
-        for sink in self.sinks:
-            sink.write(step, record, tags)
-
-    def close(self) -> None:
-        for sink in self.sinks:
-            sink.close()
 
     def _print(self, *fields: str) -> None:
         if self.colour:
-            fields = tuple(
-                f"\033[{31 + index % 6}m{field}\033[0m" for index, field in enumerate(fields)
-            )
+            fields = tuple(f"\033[{31 + n % 6}m{field}\033[0m" for n, field in enumerate(fields))
         logger.info("%s", "  ".join(fields))
+
+
+def _joined(metrics: Row, added: Row) -> Row:
+    """Add the metrics that a user's code has named, which must not replace titanlite's own."""
+    for name in added.keys() & {*metrics, *_STANDARD}:
+        raise RunError(f'The metric name "{name}" is taken. Log your value under another.')
+    return metrics | added
+
+
+def _other_fields(metrics: Row) -> list[str]:
+    return [f"{name}: {value:.5g}" for name, value in metrics.items() if name not in _STANDARD]

@@ -1,1 +1,1 @@
-"""What surrounds the training loop: set-up, what it reports, and the ways in which a run ends."""
+"""Holds what surrounds the training loop: set-up, callbacks, outputs, and the ways a run ends."""

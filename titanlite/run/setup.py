@@ -15,7 +15,6 @@ from titanlite.data import Corpus, Loader, load_tokenizer, open_data
 from titanlite.huggingface.export import export
 from titanlite.huggingface.pretrained import from_checkpoint
 from titanlite.huggingface.source import source_files
-from titanlite.metrics.reporter import Reporter
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World, connect, launched_size, local_device
 from titanlite.run.announce import announce
@@ -25,7 +24,7 @@ from titanlite.shims.memory import keep_freed_host_memory
 
 def set_up(
     config: Config, resources: contextlib.ExitStack
-) -> tuple[StartingPoint, Engine, Corpus, Loader, Reporter, Saver | None]:
+) -> tuple[StartingPoint, Engine, Corpus, Loader, Saver | None]:
     """`resources` is given whatever has to be closed. A collective."""
     if os.environ.get("RANK", "0") == "0":
         resources.enter_context(claimed(Path(config.job.dump_folder), "job.dump_folder"))
@@ -60,8 +59,7 @@ def set_up(
     start.restore(engine.weights(), engine.optimizer.state(), loader)
     engine.weights_changed()
 
-    reporter, saver = Reporter(config, shape, world, start.step), None
-    resources.callback(reporter.close)
+    saver = None
     if config.checkpoint.saves:
         saver = Saver(
             config,
@@ -77,4 +75,4 @@ def set_up(
         saver.state["excluded"] = start.excluded
         saver.attach(lambda: {f"source/{name}": content for name, content in kept.items()})
         resources.callback(saver.close)
-    return start, engine, corpus, loader, reporter, saver
+    return start, engine, corpus, loader, saver

@@ -1,4 +1,8 @@
-"""Reasons to save and exit before the last step. It does not import torch, so it loads as the process starts."""
+"""Decides when this rank wants to stop before the last step: on a signal, or at the time limit.
+
+run/agreement.py then makes all ranks stop together. This module does not import torch, so it loads
+as the process starts, and can note the time and the parent process of that moment.
+"""
 
 import contextlib
 import enum
@@ -19,7 +23,8 @@ SIGNALS = (
     signal.SIGXCPU,
     signal.SIGQUIT,
 )
-LAUNCH_TIME = "TITANLITE_LAUNCH_TIME"  # set by run_train.sh, so that set-up and restarts count against the time limit
+# run_train.sh sets this variable, so that set-up and restarts count against the time limit.
+LAUNCH_TIME = "TITANLITE_LAUNCH_TIME"
 EXIT_SECONDS = 5
 _STARTED, _PARENT = time.time(), os.getppid()
 
@@ -45,29 +50,33 @@ def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 
 class Reason(enum.IntEnum):
-    """The ranks agree on the greatest."""
+    """Says why a run stops. If the ranks have several reasons, the greatest counts."""
 
     NONE = 0
-    TIME_LIMIT = 1
-    SIGNAL = 2
-    LAUNCHER_GONE = 3
-    SAVE_FAILED = 4
+    CALLBACK = 1
+    TIME_LIMIT = 2
+    SIGNAL = 3
+    LAUNCHER_GONE = 4
+    SAVE_FAILED = 5
 
     def __str__(self) -> str:
-        return (
-            "",
-            "training.time_limit_minutes is near",
-            "a signal came",
-            "torchrun has gone",
-            "a save failed",
-        )[self]
+        return {
+            Reason.CALLBACK: "a callback asked for it",
+            Reason.TIME_LIMIT: "training.time_limit_minutes is near",
+            Reason.SIGNAL: "a signal came",
+            Reason.LAUNCHER_GONE: "torchrun has gone",
+            Reason.SAVE_FAILED: "a save failed",
+        }.get(self, "")
 
 
 class Stopper:
-    def __init__(self, time_limit_minutes: float | None) -> None:
-        launched = float(os.environ.get(LAUNCH_TIME, _STARTED))
+    def __init__(
+        self, time_limit_minutes: float | None, launched: float | None, steps_to_stop: int
+    ) -> None:
+        """`steps_to_stop` is how many more steps may run if this rank does not ask to stop now."""
+        launched = launched or float(os.environ.get(LAUNCH_TIME, _STARTED))
         self._deadline = launched + 60 * (time_limit_minutes or float("inf"))
-        self._signalled, self._longest = False, 0.0
+        self._steps_to_stop, self._signalled, self._longest = steps_to_stop, False, 0.0
         self._last: float | None = None
 
     @contextlib.contextmanager
@@ -86,15 +95,18 @@ class Stopper:
         with handling_signals(note):
             yield
 
-    def reason(self, save_seconds: float) -> Reason:
-        """This rank's. To be called once a step: it times the steps, except the first, which compiles."""
+    def time_step(self) -> None:
+        """Note that a step has ended. The first one compiles, and its time predicts nothing."""
         now = time.time()
         self._longest, self._last = max(self._longest, now - (self._last or now)), now
+
+    def reason(self, save_seconds: float) -> Reason:
+        """Return this rank's reason to stop, given how long a save takes."""
         # torchrun dies of SIGUSR1 without passing it on.
         if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _PARENT:
             return Reason.LAUNCHER_GONE
         if self._signalled:
             return Reason.SIGNAL
-        # One more step, then a save, which may have to wait for another.
-        late = now + self._longest + 2 * save_seconds + EXIT_SECONDS > self._deadline
-        return Reason.TIME_LIMIT if late else Reason.NONE
+        # A save may have to wait for the one before it.
+        needed = self._steps_to_stop * self._longest + 2 * save_seconds + EXIT_SECONDS
+        return Reason.TIME_LIMIT if time.time() + needed > self._deadline else Reason.NONE
