@@ -99,14 +99,15 @@ def faults_on_one_rank(root):
 
     def break_disk(trainer, step):
         if rank == 1:
-            (trainer.saver._partial("step-6") / "__1_0.distcp").mkdir(parents=True, exist_ok=True)
+            draft = trainer.saver._folder.draft("step-6").path
+            (draft / "__1_0.distcp").mkdir(parents=True, exist_ok=True)
 
     with pytest.raises(RunError) as error:
         run(root / "run", ASYNC, before_step=break_disk)
     found["unsaved"], found["left"] = str(error.value), listing(root / "run")
     with pytest.raises(ConfigError, match=r"different checkpoints \(none or step-4\)"):
         run(root / ("run" if rank == 0 else "elsewhere"))
-    with pytest.raises(RunError, match="every host must share this folder"):
+    with pytest.raises(ConfigError, match="Every host must share this folder"):
         run(root / f"host-{rank}")
     run(root / "run", "--checkpoint.last_save_model_only --checkpoint.last_save_in_hf")
     return found

@@ -16,7 +16,7 @@ import torch
 from harness import metrics, tiny
 from runs import flip, listing, losses, poison, run
 
-from titanlite.checkpoint import folder
+from titanlite.checkpoint.claim import claimed
 from titanlite.checkpoint.store import MANIFEST, find_checkpoint, numbered, open_checkpoint
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.spawn import run_ranks
@@ -198,7 +198,7 @@ def test_a_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with (
         pytest.raises(ConfigError, match="cannot be written"),
-        folder.claimed(tmp_path / "file/run", "key"),
+        claimed(tmp_path / "file/run", "key"),
     ):
         pass
 

@@ -12,7 +12,8 @@ from harness import metrics, tiny, token_file
 from runs import listing, losses, run
 from safetensors.torch import load_file
 
-from titanlite.checkpoint.store import find_checkpoint, named_tensors
+from titanlite.checkpoint.format import named_tensors
+from titanlite.checkpoint.store import find_checkpoint
 from titanlite.config import load_config
 from titanlite.data import load_tokenizer
 from titanlite.errors import ConfigError

@@ -1,87 +1,66 @@
-"""Where a launch starts: its own newest sound checkpoint, or else checkpoint.initial_load_path, or else step 0."""
+"""Decides where a launch starts, and loads that state.
 
+A launch resumes from the newest sound checkpoint in its own folder. If there is none, it starts
+from checkpoint.initial_load_path, and otherwise from new weights. The same command must be safe to
+launch again after any failure, so `load_step` and `exclude_from_loading` act only once.
+"""
+
+import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
-from titanlite.checkpoint.store import (
-    Damaged,
-    Saved,
-    checkpoint_folder,
-    find_checkpoint,
-    named_tensors,
-    none_sound,
-    numbered,
-    open_checkpoint,
-    pass_over,
-    sound_checkpoints,
-)
+from titanlite.build import Engine
+from titanlite.checkpoint import store
+from titanlite.checkpoint.format import Damaged, Saved, named_tensors, open_checkpoint
 from titanlite.config import Config, model_shape
 from titanlite.data import Loader, Tokenizer
-from titanlite.errors import ConfigError, either, show
+from titanlite.errors import ConfigError, RunError, either
 from titanlite.huggingface.adoption import adopt
 from titanlite.huggingface.export import check_exportable
-from titanlite.huggingface.pretrained import from_checkpoint, open_pretrained
+from titanlite.huggingface.pretrained import Pretrained, from_checkpoint, open_pretrained
 from titanlite.log import logger
-from titanlite.optim import learning_rate
 from titanlite.redaction import redact
-from titanlite.run import changes
-from titanlite.run.changes import changes_since, steers
-from titanlite.shims.tensors import local
+from titanlite.run import changes, matching
+from titanlite.storage import is_url
 
 
 class StartingPoint:
-    """Made before the process group and the model, so that what it refuses is refused at once."""
+    """The state that a launch begins from.
+
+    It is chosen before the process group and the model exist, so that what it refuses is refused
+    at once. `config` and `shape` are the ones to train with, since an initial model brings its own.
+    """
 
     def __init__(self, config: Config) -> None:
-        settings, self.folder = config.checkpoint, checkpoint_folder(config)
-        if not settings.enable and numbered(self.folder):
-            logger.warning(
-                "checkpoint.enable is off, so this run does not resume from those in %s.",
-                self.folder,
-            )
-        self._older: Iterator[Saved] = (
-            sound_checkpoints(self.folder) if settings.enable else iter(())
-        )
-        self.saved, self.pretrained = next(self._older, None), None
-        self.resumed, self.went_back = self.saved is not None, False
-        if source := settings.initial_load_path:
-            if self.saved and source != (origin := self.saved.config.checkpoint.initial_load_path):
-                raise ConfigError(
-                    f'checkpoint.initial_load_path = "{source}" cannot apply: {self.folder} holds a run that began '
-                    f"from {origin or 'random weights'}. Choose another job.dump_folder, or to resume that run, "
-                    "give the key the value that it had."
-                )
-            # Once the run has a checkpoint, the original is no longer needed.
-            self.pretrained = (
-                from_checkpoint(self.saved, resumed=True)
-                if self.saved
-                else open_pretrained(source, fetch=True)
-            )
-        self.config, self.shape = (
-            adopt(config, self.pretrained)
-            if self.pretrained
-            else (config, model_shape(config.model))
-        )
+        settings = config.checkpoint
+        self.step = self.tokens_seen = 0
+        self._candidates = _own_checkpoints(config)
+        self.saved = next(self._candidates, None)  # what the step and the optimizer come from
+        self.resumed = self.saved is not None  # whether that is in this run's own folder
+        self.went_back = False
+        self.pretrained = self._initial_model(config)
+        if self.pretrained:
+            self.config, self.shape = adopt(config, self.pretrained)
+        else:
+            self.config, self.shape = config, model_shape(config.model)
+        source = settings.initial_load_path
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
-        elif source and not self.saved and not settings.initial_load_model_only:
-            self.saved = find_checkpoint(source)
+        elif source and not self.resumed and not settings.initial_load_model_only:
+            self.saved = store.find_checkpoint(source)
             if self.saved is None:
-                raise ConfigError(
-                    f"{source} has only weights. Set checkpoint.initial_load_model_only = true."
-                )
+                raise _only_weights(redact(source))
         if self.saved:
             self._refuse_another_run(self.saved)
         if settings.last_save_in_hf:
             check_exportable(self.config.model, self.shape)
-        self.step = self.tokens_seen = 0
-        self.excluded: list[str] = []
 
     @property
     def global_batch(self) -> int | None:
@@ -90,163 +69,217 @@ class StartingPoint:
     def course(self, global_batch: int) -> str:
         """Return a digest that is equal for launches that train the same steps, in any layout."""
         values = changes.settings(self.config, self.shape, global_batch)
-        steering = {key: value for key, value in values.items() if steers(key)}
-        steering["origin"] = redact(self.config.checkpoint.initial_load_path or "")
-        return hashlib.sha256(json.dumps(steering, sort_keys=True).encode()).hexdigest()[:32]
+        steering = {key: value for key, value in values.items() if changes.steers(key)}
+        steering["origin"] = _spelling(self.config.checkpoint.initial_load_path)
+        text = json.dumps(steering, sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if (
-            self.saved
-            and self.saved.state["tokenizer"] != tokenizer.fingerprint
-            and not self.config.data.allow_changes
-        ):
+        """Refuse to go on from a checkpoint with another tokenizer than its own."""
+        saved, config = self.saved, self.config
+        changed = saved and saved.state["tokenizer"] != tokenizer.fingerprint
+        if saved and changed and not config.data.allow_changes:
             raise ConfigError(
-                f'model.tokenizer_path = "{self.config.model.tokenizer}" is not the tokenizer of {self.saved.path}. '
-                f'Use model.tokenizer_path = "{self.saved.tokenizer_path}", or start a run in another job.dump_folder.'
+                f'model.tokenizer_path = "{config.model.tokenizer}" is not the tokenizer of '
+                f'{saved.path}. Use model.tokenizer_path = "{saved.tokenizer_path}", or start a '
+                "run in another job.dump_folder."
             )
 
-    def restore(
-        self, weights: dict[str, Tensor], optimizer: dict[str, Tensor], loader: Loader
-    ) -> None:
-        """Loads whatever there is to load, and sets the step and the tokens seen. A collective."""
-        saved = self._load_newest(weights, optimizer)
-        if saved is None:
+    def restore(self, engine: Engine, loader: Loader) -> None:
+        """Give the weights, the optimizer and the loader their first state. A collective."""
+        self._check_ranks_agree()
+        if self.saved:
+            self._continue_from(self._load_newest(engine), loader)
+        else:
             if self.pretrained:
-                self.pretrained.load_weights(weights)
-            origin = self.config.checkpoint.initial_load_path
-            if origin or self.config.checkpoint.enable:
-                logger.info(
-                    "No checkpoint to resume: starting at step 0, from %s.",
-                    origin or "random weights",
-                )
-            return
-        logger.info("Resuming from %s, after step %d.", saved.path, saved.step)
-        self.excluded, left_out = (
-            sorted(self.config.checkpoint.exclude_from_loading),
-            self._left_out(saved),
-        )
-        if self.excluded:
-            what = (
-                "starts afresh"
-                if left_out
-                else "started afresh in an earlier launch, and is now resumed"
-            )
-            logger.warning(
-                "checkpoint.exclude_from_loading: %s %s.", " and ".join(self.excluded), what
-            )
-        if "dataloader" not in left_out:
-            loader.load_state_dict(saved.state["data"])
-        if changed := changes_since(saved, self.config, self.shape):
-            logger.warning(
-                "Settings have changed since that checkpoint: %s.", "; ".join(changed.values())
-            )
-        before, now = (learning_rate(each, saved.step) for each in (saved.config, self.config))
-        if before != now:
-            logger.warning(
-                "The learning rate at step %d was %.3g, and is %.3g in the new schedule, whose length is "
-                "lr_scheduler.total_steps or else training.steps.", saved.step, before, now,
-            )  # fmt: skip
-        self.step, self.tokens_seen = saved.step, saved.state["tokens_seen"]
+                self._warm_start(self.pretrained, engine)
+            else:
+                engine.initialize()
+            if self.pretrained or self.config.checkpoint.enable:
+                origin = redact(self.config.checkpoint.initial_load_path or "random weights")
+                logger.info("No checkpoint to resume: starting at step 0, from %s.", origin)
+        engine.weights_changed()
+        changes.report_short_schedule(self.config, self.step)
 
-    def _load_newest(
-        self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]
-    ) -> Saved | None:
-        """Damage inside a tensor shows only to the rank that reads it. Then all go on to an older checkpoint."""
-        while True:
-            saved, fault = self.saved, None
-            try:
-                if saved:
-                    saved.load(
-                        named_tensors(
-                            weights, {} if "optimizer" in self._left_out(saved) else optimizer
-                        )
-                    )
-            except Damaged as damaged:
-                fault = damaged.cause
-            origin = (
-                saved.path.name if saved else self.pretrained.name if self.pretrained else "none"
+    def _initial_model(self, config: Config) -> Pretrained | None:
+        """Open checkpoint.initial_load_path, or the run's own checkpoint, which replaces it."""
+        if not (source := config.checkpoint.initial_load_path):
+            return None
+        if self.saved is None:
+            return open_pretrained(source, fetch=True)
+        if _spelling(source) != _spelling(origin := self.saved.config.checkpoint.initial_load_path):
+            raise ConfigError(
+                f'checkpoint.initial_load_path = "{redact(source)}" cannot apply: '
+                f"{store.checkpoint_folder(config)} holds a run that began from "
+                f"{origin or 'random weights'}. Choose another folder, or to resume that run, give "
+                "the key the value that it had."
             )
-            origins, faults = zip(*_from_all_ranks((origin, fault)), strict=True)
-            if len(seen := sorted(set(origins))) > 1:
-                raise ConfigError(
-                    f"The ranks see different checkpoints ({either(seen)}). All hosts must share {self.folder}."
-                )
-            if saved is None or not any(faults):
-                return saved
-            damage = Damaged(saved.path, next(filter(None, faults)))
-            if not self.resumed or saved.step == self.config.checkpoint.load_step:
-                raise damage
-            pass_over(damage)
-            self.saved = next(self._older, None)
-            if self.saved is None:
-                raise none_sound(self.folder, damage)
-            self._refuse_another_run(self.saved)
-            for each in optimizer.values():
-                local(each).zero_()
+        return from_checkpoint(self.saved, resumed=True)
 
     def _go_back(self, step: int) -> None:
-        """Only once: the same command, launched again after a failure, must not throw away what it has done."""
-        newest, present = self.saved, dict(numbered(self.folder))
-        if (
-            newest
-            and newest.step > step
-            and newest.config.checkpoint.load_step == step
-            and self._repeats(newest)
-        ):
-            return logger.warning(
+        newest, folder = self.saved, store.checkpoint_folder(self.config)
+        applied = newest and newest.step > step and newest.config.checkpoint.load_step == step
+        if newest and applied and not self._steering_changes(newest):
+            logger.warning(
                 "checkpoint.load_step = %d was applied in an earlier launch of this run.", step
             )
-        if step not in present:
-            remedy = (
-                f"Use {either(sorted(present))}, or -1 for the newest."
-                if present
-                else "It has no checkpoint."
-            )
-            raise ConfigError(f"checkpoint.load_step = {step} is not in {self.folder}. {remedy}")
-        self.saved = open_checkpoint(present[step])
-        self.went_back = step < max(present)
+            return
+        if step not in (present := dict(store.numbered(folder))):
+            remedy = "It has no checkpoint. To start from another run's, name that step's folder "
+            remedy += "in checkpoint.initial_load_path."
+            if present:
+                remedy = f"Use {either(sorted(present))}, or -1 for the newest."
+            raise ConfigError(f"checkpoint.load_step = {step} is not in {folder}. {remedy}")
+        if newest and applied:
+            again = "; ".join(self._steering_changes(newest))
+            logger.warning("checkpoint.load_step = %d acts again, because %s.", step, again)
+        self.saved, self.went_back = open_checkpoint(present[step]), step < max(present)
 
-    def _left_out(self, saved: Saved) -> list[str]:
-        """Only once, like going back."""
-        asked = sorted(self.config.checkpoint.exclude_from_loading)
-        return (
-            []
-            if self.resumed and saved.state["excluded"] == asked and self._repeats(saved)
-            else asked
+    def _left_out(self, saved: Saved) -> set[str]:
+        """Return what exclude_from_loading names, unless this run has already acted on it."""
+        asked, before = (
+            set(each.checkpoint.exclude_from_loading) for each in (self.config, saved.config)
         )
+        applied = self.resumed and asked <= before and not self._steering_changes(saved)
+        return set() if applied else asked
 
-    def _repeats(self, saved: Saved) -> bool:
-        return not any(map(steers, changes_since(saved, self.config, self.shape)))
+    def _steering_changes(self, saved: Saved) -> list[str]:
+        changed = changes.changes_since(saved, self.config, self.shape)
+        return [phrase for key, phrase in changed.items() if changes.steers(key)]
 
     def _refuse_another_run(self, saved: Saved) -> None:
-        old, new = (
-            {f"model.{key}": value for key, value in dataclasses.asdict(shape).items()}
-            | {"model.block": model.block, "model.converters": model.converters}
-            for shape, model in ((saved.shape, saved.config.model), (self.shape, self.config.model))
-        )
-        if self.resumed and (different := _differences(old, new)):
+        changed = changes.changes_since(saved, self.config, self.shape)
+        fixed = [*dataclasses.asdict(self.shape), "block", "converters"]
+        different = [changed[f"model.{key}"] for key in fixed if f"model.{key}" in changed]
+        if self.resumed and different:
             raise ConfigError(
-                f"{saved.path} holds another model: {'; '.join(different.values())}. Undo that to resume, or start a "
-                "new run in another job.dump_folder."
+                f"{saved.path} holds another model: {'; '.join(different)}. Undo that to resume, "
+                "or start a new run in another folder."
             )
-        was, now = saved.config.optimizer.name, self.config.optimizer.name
-        if was != now and "optimizer" not in self._left_out(saved):
+        if "optimizer" in self._left_out(saved):
+            return
+        if (was := saved.config.optimizer.name) != (now := self.config.optimizer.name):
             raise ConfigError(
-                f'optimizer.name = "{now}" cannot use the {was} state in {saved.path}. Undo that, or start the '
-                "optimizer afresh with --checkpoint.exclude_from_loading optimizer."
+                f'optimizer.name = "{now}" cannot use the {was} state in {saved.path}. Undo that, '
+                "or start the optimizer afresh with --checkpoint.exclude_from_loading optimizer."
             )
-        if saved.state["weights_only"] and "optimizer" not in self._left_out(saved):
+        if saved.state["weights_only"]:
+            raise _only_weights(saved.path)
+
+    def _check_ranks_agree(self) -> None:
+        origin = self.saved.path if self.saved else self.pretrained
+        if len(seen := sorted(set(_from_all_ranks(origin.name if origin else "none")))) > 1:
             raise ConfigError(
-                f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true."
+                f"The ranks see different checkpoints ({either(seen)}). All hosts must share "
+                f"{store.checkpoint_folder(self.config)}."
             )
 
+    def _load_newest(self, engine: Engine) -> Saved:
+        """Load the chosen checkpoint or, if a tensor turns out to be damaged, an older one."""
+        while True:
+            assert self.saved is not None
+            try:
+                self._load(self.saved, engine)
+                return self.saved
+            except Damaged as damage:
+                if not self.resumed or self.saved.step == self.config.checkpoint.load_step:
+                    raise
+                store.pass_over(damage)
+                self.saved = next(self._candidates, None)
+                if self.saved is None:
+                    raise store.none_sound(store.checkpoint_folder(self.config), damage) from None
+            self._check_ranks_agree()
+            self._refuse_another_run(self.saved)
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    return {
-        key: f"{key} was {show(old[key])} and is {show(new[key])}"
-        for key in new
-        if old[key] != new[key]
-    }
+    def _load(self, saved: Saved, engine: Engine) -> None:
+        weights, state, source = engine.weights(), engine.optimizer.state(), str(saved.path)
+        names, state_sizes = _whole_model(engine)
+        if self.resumed:
+            matching.check_same_weights(names, saved.weight_names(), source)
+        else:
+            weights = self._start_new_weights(engine, saved.weight_names(), source)
+        if "optimizer" in self._left_out(saved):
+            state = {}
+        elif frozen := matching.newly_frozen(state_sizes, saved.sizes("optimizer"), names, source):
+            logger.warning(
+                "The optimizer state of %s is dropped, since they are no longer trained.",
+                matching.listed(frozen),
+            )
+        _on_all_ranks(partial(saved.load_weights, weights))
+        load_state = partial(saved.load, named_tensors({}, state))
+        if "optimizer" in self.config.checkpoint.exclude_from_loading:
+            # After damage, an older checkpoint may need the optimizer's initial state, untouched.
+            _on_all_ranks(partial(load_state, only_check=True))
+        _on_all_ranks(load_state)
+
+    def _warm_start(self, pretrained: Pretrained, engine: Engine) -> None:
+        held = pretrained.weight_names()
+        if pretrained.shape.tie_embeddings and not self.shape.tie_embeddings:
+            held = held | {"head.weight"}  # it starts as a copy of the embedding
+        weights = self._start_new_weights(engine, held, pretrained.name)
+        _on_all_ranks(partial(pretrained.load_weights, weights))
+
+    def _start_new_weights(self, engine: Engine, held: set[str], source: str) -> dict[str, Any]:
+        """Initialize what checkpoint.initial_load_fresh names, and return the weights to load."""
+        patterns = self.config.checkpoint.initial_load_fresh
+        fresh = matching.fresh_weights(_whole_model(engine)[0], held, patterns, source)
+        if fresh:
+            logger.info("Starting from their initial values: %s.", matching.listed(fresh, 24))
+            engine.initialize()
+        return {name: each for name, each in engine.weights().items() if name not in fresh}
+
+    def _continue_from(self, saved: Saved, loader: Loader) -> None:
+        logger.info("Resuming from %s, after step %d.", saved.path, saved.step)
+        left_out = self._left_out(saved)
+        if "dataloader" not in left_out:
+            loader.load_state_dict(saved.state["data"])
+        self.step, self.tokens_seen = saved.step, saved.state["tokens_seen"]
+        config = self.config.replace({"training.global_batch_size": loader.global_batch})
+        changes.report_exclusion(config, saved.step, acts=bool(left_out))
+        changes.report_changes(saved, config, self.shape, own=self.resumed)
+
+
+def _own_checkpoints(config: Config) -> Iterator[Saved]:
+    """Yield the checkpoints that the run may resume from, newest first."""
+    if config.checkpoint.enable:
+        yield from store.sound_checkpoints(store.checkpoint_folder(config))
+    elif not is_url(config.checkpoint.folder):
+        with contextlib.suppress(ConfigError):
+            if store.numbered(folder := store.checkpoint_folder(config)):
+                logger.warning(
+                    "checkpoint.enable is off, so this run does not resume from those in %s.",
+                    folder,
+                )
+
+
+def _spelling(source: str | None) -> str | None:
+    """Return one form for the ways to write a path, such as ./base/ and base."""
+    return source and os.path.normpath(os.path.expanduser(redact(source)))
+
+
+def _only_weights(source: object) -> ConfigError:
+    return ConfigError(f"{source} has only weights. Set checkpoint.initial_load_model_only = true.")
+
+
+def _whole_model(engine: Engine) -> tuple[set[str], matching.Sizes]:
+    """Return the weights' names and the optimizer state's sizes, over all pipeline stages."""
+    mine = set(engine.weights()), {k: v.shape for k, v in engine.optimizer.state().items()}
+    if engine.world.layout.pipeline == 1:
+        return mine
+    stages = [each for each in _from_all_ranks(None if engine.world.data_rank else mine) if each]
+    names = {name for weights, _ in stages for name in weights}
+    return names, {key: size for _, sizes in stages for key, size in sizes.items()}
+
+
+def _on_all_ranks(action: Callable[[], None]) -> None:
+    """Call `action`, and raise on every rank if it fails on any, as a damaged piece makes it."""
+    fault = None
+    try:
+        action()
+    except (ConfigError, RunError) as error:
+        fault = error
+    if first := next(filter(None, _from_all_ranks(fault)), None):
+        raise first
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from titanlite.build import Engine, build_engine
-from titanlite.checkpoint.folder import claimed
+from titanlite.checkpoint.claim import claimed
 from titanlite.checkpoint.saver import Saver
 from titanlite.checkpoint.store import checkpoint_folder
 from titanlite.config import Config
@@ -54,10 +54,7 @@ def set_up(
         global_batch_size=layout.global_batch, dp_rank=world.data_rank, dp_size=layout.data
     )
     resources.callback(loader.close)
-    if not start.saved and not start.pretrained:
-        engine.initialize()
-    start.restore(engine.weights(), engine.optimizer.state(), loader)
-    engine.weights_changed()
+    start.restore(engine, loader)
 
     saver = None
     if config.checkpoint.saves:
@@ -72,7 +69,6 @@ def set_up(
             resumed=start.resumed,
             to_hugging_face=export,
         )
-        saver.state["excluded"] = start.excluded
         saver.attach(lambda: {f"source/{name}": content for name, content in kept.items()})
         resources.callback(saver.close)
     return start, engine, corpus, loader, saver

@@ -1,96 +1,109 @@
-"""Distributed checkpoints, through DCP's planners and in its format, so that torch's own tools read them.
+"""Stores tensors in the format of torch's distributed checkpoints (DCP), so torch can read them.
 
-`dcp.save` and `dcp.load` are not used. They check no stored byte, unpickle whatever the folder holds, report a full
-disk as a bad file position, plan anew for every save, and copy for an asynchronous save what another replica writes.
+DCP's public planners decide which rank writes and reads which piece. The bytes are moved by us,
+because `dcp.save` and `dcp.load` check no stored byte, unpickle whatever the folder holds, report a
+full disk as a bad file position, and plan anew for every save. The one private name used here is
+`_StorageInfo`, the record of where a piece lies, which is part of the format.
 """
 
 import contextlib
 import io
-import os
 import pickle
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import (
-    DefaultLoadPlanner,
-    DefaultSavePlanner,
-    FileSystemReader,
-    SavePlan,
-)
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, ReadItem, SavePlan
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 Places = dict[MetadataIndex, Any]  # where each piece of a tensor lies in the files
 
+# All that .metadata may refer to. BytesStorageMetadata is left out, because DCP would unpickle
+# such an entry without restriction.
 _ALLOWED = {
-    "torch": "Size float32 float16 bfloat16 float64 int64",
-    "torch.serialization": "_get_layout",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    # Not BytesStorageMetadata: DCP would unpickle such an entry without restriction.
-    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex TensorStorageMetadata ChunkStorageMetadata "
-    "TensorProperties _MEM_FORMAT_ENCODING",
+    "torch": ["Size", *(k for k, v in vars(torch).items() if isinstance(v, torch.dtype))],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": [
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ],
 }
 
 
 def local_plan(tensors: dict[str, Tensor]) -> SavePlan:
+    """Describe the pieces that this rank holds."""
     planner = DefaultSavePlanner(flatten_state_dict=False)
     planner.set_up_planner(tensors)
     return planner.create_local_plan()
 
 
-def share_out(plans: list[SavePlan]) -> tuple[list[list[MetadataIndex]], Metadata]:
-    """The pieces that each rank writes. One that several ranks hold is written once."""
+def share_out(
+    plans: list[SavePlan], dtype: torch.dtype | None
+) -> tuple[list[list[MetadataIndex]], Metadata]:
+    """Return the pieces that each rank writes, and the description of all the tensors."""
     plans, metadata = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
+    described: dict[str, Any] = metadata.state_dict_metadata
+    for each in described.values():
+        if dtype and each.properties.dtype.is_floating_point:
+            each.properties.dtype = dtype
     return [[item.index for item in plan.items] for plan in plans], metadata
 
 
-class _Summing:
+class _ChecksumWriter:
+    """Passes bytes on to a file, and keeps their checksum and the first error."""
+
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.flush, self.crc32 = file, file.flush, 0
-        self.error: OSError | None = None
+        self.file, self.crc32 = file, 0
+        self.error: Exception | None = None
 
     def write(self, data: bytes) -> None:
         self.crc32 = zlib.crc32(data, self.crc32)
         try:
-            self.file.write(data)
-        except OSError as error:  # torch.save would hide it behind an error of its own
+            if self.error is None:
+                self.file.write(data)
+        except Exception as error:  # torch.save would hide it behind an error of its own
             self.error = error
 
+    def flush(self) -> None:
+        """Leave flushing to whoever closes the file."""
 
-def write_pieces(path: Path, pieces: Iterable[tuple[MetadataIndex, Tensor]]) -> Places:
+
+def write_pieces(
+    file: IO[bytes], name: str, pieces: Iterable[tuple[MetadataIndex, Tensor]]
+) -> Places:
+    """Write pieces one after another into the file `name`, and return where each one lies."""
     places: Places = {}
-    with path.open("wb") as file:
-        for index, tensor in pieces:
-            start, stream, tensor = file.tell(), _Summing(file), tensor.cpu()
-            # torch.save writes all of a view's storage.
-            torch.save(
-                tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone(),
-                stream,  # type: ignore
-            )
-            if stream.error:
-                raise stream.error
-            places[index] = _StorageInfo(path.name, start, file.tell() - start)
-            places[index].crc32 = stream.crc32
-        file.flush()
-        os.fsync(file.fileno())
+    for index, tensor in pieces:
+        start, writer, tensor = file.tell(), _ChecksumWriter(file), tensor.cpu()
+        if tensor.untyped_storage().nbytes() != tensor.nbytes:
+            tensor = tensor.clone()  # torch.save writes all of a view's storage
+        torch.save(tensor, writer)  # type: ignore[arg-type]
+        if writer.error:
+            raise writer.error
+        places[index] = _StorageInfo(name, start, file.tell() - start)
+        places[index].crc32 = writer.crc32
     return places
 
 
 def dump_metadata(metadata: Metadata, places: Places) -> bytes:
-    return pickle.dumps(
-        Metadata(metadata.state_dict_metadata, storage_data=places, version=CURRENT_DCP_VERSION), 4
-    )
+    whole = Metadata(metadata.state_dict_metadata, storage_data=places, version=CURRENT_DCP_VERSION)
+    return pickle.dumps(whole, protocol=4)
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _ALLOWED.get(module, "").split():
+        if name not in _ALLOWED.get(module, ()):
             raise ValueError(
-                f".metadata refers to {module}.{name}, which titanlite never writes and will not run"
+                f".metadata refers to {module}.{name}, which titanlite never writes and will not "
+                "run"
             )
         return super().find_class(module, name)
 
@@ -101,24 +114,36 @@ def load_metadata(content: bytes) -> Metadata:
     raise ValueError(".metadata cannot be read")
 
 
-class _CheckingReader(FileSystemReader):
-    def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
-        file.seek(sinfo.offset)
-        content = file.read(sinfo.length)
-        if zlib.crc32(content) != sinfo.crc32:
-            raise ValueError(f"{sinfo.relative_path} does not match its checksum")
-        return io.BytesIO(content)
+class StoredPiece(NamedTuple):
+    """A range of a file that holds values for `target`, which is a view of one of our tensors."""
+
+    file: str
+    offset: int
+    length: int
+    crc32: int
+    item: ReadItem
+    target: Tensor
+
+    def fill(self, content: bytes) -> None:
+        """Copy the wanted values into the target, given the bytes of that range."""
+        try:
+            stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise ValueError(
+                "a piece holds an object that titanlite never writes and will not run"
+            ) from None
+        for dim, start in enumerate(self.item.storage_offsets):
+            stored = stored.narrow(dim, start, self.item.lengths[dim])
+        self.target.copy_(stored)
 
 
 @torch.no_grad()
-def read_tensors(folder: Path, metadata: Metadata, tensors: dict[str, Tensor]) -> None:
-    """Fills what this rank holds of each tensor, with no communication. DCP reads pieces with `weights_only`."""
-    planner, reader = DefaultLoadPlanner(flatten_state_dict=False), _CheckingReader(folder)
+def pieces_to_read(metadata: Metadata, tensors: dict[str, Tensor]) -> list[StoredPiece]:
+    """Return the stored pieces that overlap what this rank holds of the tensors."""
+    planner, pieces = DefaultLoadPlanner(flatten_state_dict=False), []
     planner.set_up_planner(tensors, metadata)
-    reader.set_up_storage_reader(metadata, False)
-    try:
-        reader.read_data(planner.create_local_plan(), planner).wait()
-    except pickle.UnpicklingError:
-        raise ValueError(
-            "a piece holds an object that titanlite never writes and will not run"
-        ) from None
+    for item in planner.create_local_plan().items:
+        place = metadata.storage_data[item.storage_index]
+        where = place.relative_path, place.offset, place.length, place.crc32
+        pieces.append(StoredPiece(*where, item, planner.resolve_tensor(item).detach()))
+    return pieces
