@@ -1,150 +1,255 @@
-"""Kills a run with SIGKILL at random moments, changing the number of ranks and the kind of save as it goes.
+"""Stops a run again and again, and checks that it leaves what an unbroken run leaves.
 
-It passes if the run ends with an unbroken run's losses, and no launch went back past a published checkpoint. The seed
-fixes the plan; where a kill lands within a step depends on the machine. Ranks are forked, to spare torch's import.
+Each launch gets a random layout and kind of save. A random signal or a kill then strikes one rank
+or all of them: in start-up, in a step, in a validation, in a save or in the final exports. When
+the run is complete, its whole dump folder is compared with the unbroken run's, and the next begins.
+
+The seed fixes the plan; where a stop lands depends on the machine. The ranks are forked from this
+process, which spares each of them torch's import.
 """
 
 import argparse
-import json
+import contextlib
+import gc
 import logging
 import multiprocessing
 import os
 import random
+import re
+import shutil
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from dump_folder import contents, differences
 
-import titanlite.shims.preload  # noqa: F401
-from titanlite.checkpoint.folder import PARTIAL
-from titanlite.checkpoint.store import numbered
-from titanlite.config import Config, load_config
+import titanlite.shims.preload
+from titanlite import cli
+from titanlite.config import load_config
 from titanlite.log import logger
+from titanlite.run.stopping import SIGNALS
 from titanlite.shims.noise import silence_libraries
-from titanlite.trainer import train
 
+STEPS, BATCH = 48, 12
 JOB = (
     "--model.dim 32 --model.n_layers 2 --model.n_heads 2 --model.ffn_dim 64 --model.vocab_size 260 "
-    "--training.seq_len 32 --training.local_batch_size 2 --training.global_batch_size 12 --metrics.log_freq 1 "
-    "--metrics.no-enable_tensorboard --checkpoint.enable --checkpoint.interval 2 --checkpoint.keep_latest_k 1"
+    f"--training.seq_len 16 --training.global_batch_size {BATCH} --training.steps {STEPS} "
+    "--metrics.log_freq 2 --validation.enable --validation.freq 3 --validation.samples 6 "
+    "--validation.generate_samples 0 --checkpoint.enable --checkpoint.interval 4 "
+    "--checkpoint.keep_latest_k 1 --checkpoint.last_save_model_only --checkpoint.last_save_in_hf"
 )
-STEPS_PER_KILL = 4
-TOLERANCE = 1e-3  # layouts round differently, and training amplifies that
+# The ranks, how many of them share out the batch, and the axes of degree 2 that take the others.
+LAYOUTS = [
+    (1, 1, ""),
+    (1, 1, ""),
+    (1, 1, ""),
+    (2, 2, ""),
+    (2, 2, "data_parallel_replicate"),
+    (2, 1, "tensor_parallel"),
+    (2, 1, "context_parallel"),
+    (2, 1, "pipeline_parallel"),
+    (3, 3, ""),
+    (4, 2, "tensor_parallel"),
+]
+TOLERANCE = 1e-4  # layouts round differently
+PATIENCE_SECONDS = 300
 
 
-def rank_main(config: Config, rank: int, size: int, store: Path) -> None:
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    if size > 1:
-        dist.init_process_group(
-            "gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size
-        )
-    train(config)
+@dataclass
+class Stop:
+    moment: str
+    number: signal.Signals
+    victims: list[int]
+    delay: float  # seconds after the moment
 
 
-def launch(
-    config: Config, size: int, kill_when: Callable[[], bool] = lambda: False, delay: float = 0
-) -> bool:
-    """Whether it was killed. Any other failure ends the soak."""
-    with tempfile.TemporaryDirectory() as folder:
+class Launch:
+    """Runs `titanlite train` on some ranks, and treats them as torchrun would."""
+
+    def __init__(self, flags: list[str], size: int, scratch: Path) -> None:
+        self._log, store = scratch / "log", scratch / "store"
+        self._log.write_text("")
+        store.unlink(missing_ok=True)
         fork = multiprocessing.get_context("fork")
-        ranks = [
-            fork.Process(target=rank_main, args=(config, n, size, Path(folder, "store")))
-            for n in range(size)
+        self.ranks = [
+            fork.Process(target=self._rank, args=(flags, rank, size, store)) for rank in range(size)
         ]
-        for each in ranks:
+        for each in self.ranks:
             each.start()
-        while (
-            not kill_when()
-            and not any(each.exitcode for each in ranks)
-            and any(each.is_alive() for each in ranks)
-        ):
-            time.sleep(0.005)
-        time.sleep(delay)
-        statuses = [each.exitcode for each in ranks]
-        for each in ranks:
-            each.kill()
-        for each in ranks:
-            each.join()
-    if any(statuses):
-        sys.exit(f"A launch of {size} ranks failed, with statuses {statuses}.")
-    return None in statuses
+
+    @property
+    def text(self) -> str:
+        return self._log.read_text()
+
+    def wait_for(self, condition: Callable[[], object]) -> bool:
+        """Wait until the condition holds, and return False if the ranks end first."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while any(each.is_alive() for each in self.ranks):
+            if condition():
+                return True
+            if time.monotonic() > deadline:
+                self.send(signal.SIGKILL)
+                sys.exit(f"A launch hung:\n{self.text}")
+            time.sleep(0.004)
+        return False
+
+    def send(self, number: int, ranks: list[int] | None = None) -> None:
+        for rank, each in enumerate(self.ranks):
+            if each.is_alive() and each.pid and (ranks is None or rank in ranks):
+                os.kill(each.pid, number)
+
+    def statuses(self) -> list[int | None]:
+        if self.wait_for(lambda: any(each.exitcode for each in self.ranks)):
+            self.send(signal.SIGTERM)
+            self.wait_for(lambda: False)
+        return [each.exitcode for each in self.ranks]
+
+    def _rank(self, flags: list[str], rank: int, size: int, store: Path) -> None:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with self._log.open("a") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        if size > 1:
+            with contextlib.suppress(RuntimeError):  # another rank has been stopped already
+                meeting = dist.FileStore(str(store), size)
+                dist.init_process_group("gloo", store=meeting, rank=rank, world_size=size)
+            if not dist.is_initialized():
+                os._exit(1)
+        try:
+            cli.main(["train", *flags])
+        except SystemExit as ended:
+            os._exit(int(ended.code or 0))
 
 
-def losses(folder: Path) -> list[tuple[int, float]]:
-    lines = file.read_text().split("\n")[:-1] if (file := folder / "metrics.jsonl").exists() else []
-    return [(record["step"], record["loss"]) for record in map(json.loads, lines)]
+class Soak:
+    def __init__(self, scratch: Path, seed: int, max_ranks: int) -> None:
+        self.scratch, self.folder, self.chance = scratch, scratch / "run", random.Random(seed)
+        self.flags = [*JOB.split(), f"--job.dump_folder={self.folder}"]
+        self.layouts = [each for each in LAYOUTS if each[0] <= max_ranks]
+        self.landed: Counter[str] = Counter()
+        self.sent: Counter[str] = Counter()
+        self.runs, self.worst = 0, 0.0
+        # Running it here also imports, for the forked ranks, whatever a run needs.
+        titanlite.train(load_config([*self.flags, f"--training.local_batch_size={BATCH}"]))
+        self.unbroken = contents(self.folder)
+        gc.collect()
+        gc.freeze()  # or each rank's first collection would copy all of this process's memory
 
+    def broken_run(self, stops: int) -> None:
+        """Take a run to its end, stopping each launch until the total reaches `stops`."""
+        shutil.rmtree(self.folder)
+        while not self._launch(stopped=self.landed.total() < stops):
+            pass
+        found = dict(differences(contents(self.folder), self.unbroken))
+        if wrong := [f"{where}: {gap:.1e}" for where, gap in found.items() if not gap <= TOLERANCE]:
+            sys.exit("\n  ".join(["The dump folder differs from the unbroken run's:", *wrong]))
+        self.runs, self.worst = self.runs + 1, max([self.worst, *found.values()])
+        print(f"Run {self.runs} matches, after {self.landed.total()} stops in all.", flush=True)
 
-def soak(root: Path, kills: int, seed: int, max_ranks: int) -> None:
-    chance, steps, broken = random.Random(seed), STEPS_PER_KILL * kills + 30, root / "broken"
-    config = load_config([*JOB.split(), f"--training.steps={steps}", f"--job.dump_folder={broken}"])
-    launch(
-        config.replace({"job.dump_folder": str(root / "unbroken"), "checkpoint.enable": False}), 1
-    )
-    landed: Counter[str] = Counter()
-    newest = 0
-    for kill in range(1, kills + 1):
-        size, mode = chance.randint(1, max_ranks), chance.choice(["disabled", "async"])
-        # A kill comes a random time after the launch, or after one of the next steps is logged.
-        early, logged, delay = chance.random() < 0.2, len(losses(broken)), chance.random()
-        target = 0 if early else logged + chance.randint(1, STEPS_PER_KILL - 1)
-        job = config.replace({"checkpoint.async_mode": mode})
-        if not launch(
-            job,
-            size,
-            lambda n=target: len(losses(broken)) >= n,  # type: ignore
-            delay * (0.4 if early else 0.04),
-        ):  # type: ignore[misc]
-            sys.exit(f"The run was complete before kill {kill}.")
-        before, newest = (
-            newest,
-            max((step for step, _ in numbered(broken / "checkpoint")), default=0),
-        )
-        if newest < before or len(losses(broken)) < newest:
-            sys.exit(
-                f"Kill {kill} lost work: the newest checkpoint was of step {before}, and is of step {newest}."
-            )
-        where = (
-            "in start-up"
-            if early
-            else "in a save"
-            if any(broken.glob(f"checkpoint/{PARTIAL}*"))
-            else "in a step"
-        )
-        landed[where] += 1
+    def _launch(self, *, stopped: bool) -> bool:
+        """Launch the run once, and tell whether it is now complete."""
+        size, data, axis = self.chance.choice(self.layouts)
+        flags = [
+            *self.flags,
+            *([f"--parallelism.{axis}_degree=2"] if axis else []),
+            f"--parallelism.pipeline_parallel_microbatch_size={BATCH // 4}",
+            f"--training.local_batch_size={BATCH // data // self.chance.choice([1, 2])}",
+            f"--checkpoint.async_mode={self.chance.choice(['disabled', 'async'])}",
+        ]
+        before, stop = self._newest(), self._plan_stop(size)
+        launch = Launch(flags, size, self.scratch)
+        if stopped and (stopped := launch.wait_for(self._trigger(stop.moment, launch))):
+            time.sleep(stop.delay)
+            training = "step:" in launch.text
+            launch.send(stop.number, stop.victims)
+        statuses, text = launch.statuses(), launch.text
+        complete = not any(statuses) and "Stopped after step" not in text
+
+        def require(holds: object, fault: str) -> None:
+            if not holds:
+                sys.exit(f"{fault} ({stop}, {flags[len(self.flags) :]}, {statuses}):\n{text}")
+
+        require("Traceback" not in text, "A launch printed a traceback")
+        require(stopped or complete, "A launch failed by itself")
+        require(self._newest() >= before, "A launch lost a checkpoint")
+        if complete:
+            return True
+        if stop.number != signal.SIGKILL:
+            require(len(stop.victims) < size or not self._remains(), "A signal left remains")
+            if training and self._newest() < STEPS:
+                saved = f"Stopped after step {self._newest()}," in text
+                require(saved and not any(statuses), "A signal did not save and leave cleanly")
+        self.landed[stop.moment] += 1
+        self.sent["kills" if stop.number == signal.SIGKILL else "signals"] += 1
         print(
-            f"kill {kill}: {size} ranks, async_mode {mode}, {where}; newest checkpoint: step {newest}",
+            f"stop {self.landed.total()}: {stop.number.name} to {len(stop.victims)} of {size} "
+            f"ranks {axis and f'({axis}) '}{stop.moment}; newest checkpoint: {self._newest()}",
             flush=True,
         )
-    launch(config, 1)
-    got, wanted = losses(broken), losses(root / "unbroken")
-    if [step for step, _ in got] != list(range(1, steps + 1)):
-        sys.exit("metrics.jsonl does not have each step once.")
-    worst = max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(got, wanted, strict=True))
-    print(
-        f"{kills} kills ({', '.join(f'{n} {where}' for where, n in landed.items())}) in {steps} steps."
-    )
-    print(
-        f"The loss fell from {wanted[0][1]:.3f} to {wanted[-1][1]:.3f}, and differs by at most {worst:.1e}."
-    )
-    if not worst <= TOLERANCE:
-        sys.exit(f"That is more than {TOLERANCE}.")
+        return False
+
+    def _plan_stop(self, size: int) -> Stop:
+        chance = self.chance
+        moments = ["in start-up", "after a step", "after a validation", "in a save"]
+        if self._newest() >= STEPS - 4 and chance.random() < 0.7:
+            moments = ["in an export"]
+        moment = chance.choice(moments)
+        return Stop(
+            moment,
+            chance.choice([signal.SIGKILL, chance.choice(SIGNALS)]),
+            chance.choice([list(range(size)), [chance.randrange(size)]]),
+            chance.random() * {"in start-up": 0.3, "after a step": 0.05}.get(moment, 0.01),
+        )
+
+    def _trigger(self, moment: str, launch: Launch) -> Callable[[], object]:
+        lines = self.chance.randint(1, 3)
+        return {
+            "in start-up": lambda: True,
+            "after a step": lambda: len(re.findall(r"\d step:", launch.text)) >= lines,
+            "after a validation": lambda: "validate step:" in launch.text,
+            "in a save": lambda: "step:" in launch.text and self._remains(),
+            "in an export": lambda: (
+                "Job:" in launch.text and self._newest() == STEPS and self._remains()
+            ),
+        }[moment]
+
+    def _remains(self) -> list[Path]:
+        return list(self.folder.glob("checkpoint/.titanlite-partial-*"))
+
+    def _newest(self) -> int:
+        steps = [int(path.name.split("-")[1]) for path in self.folder.glob("checkpoint/step-*")]
+        return max(steps, default=0)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--stops", "--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--max-ranks", type=int, choices=range(1, 5), default=3)
+    parser.add_argument("--max-ranks", type=int, choices=range(1, 5), default=4)
     options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     silence_libraries()
     logger.setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), options.kills, options.seed, options.max_ranks)
+        soak = Soak(Path(scratch), options.seed, options.max_ranks)
+        while soak.landed.total() < options.stops:
+            soak.broken_run(options.stops)
+
+    def listed(counts: Counter[str]) -> str:
+        return ", ".join(f"{count} {what}" for what, count in counts.most_common())
+
+    print(f"{soak.landed.total()} stops in {soak.runs} runs: {listed(soak.sent + soak.landed)}.")
+    print(f"Every dump folder matched. No number differed by more than {soak.worst:.1e}.")
+
+
+if __name__ == "__main__":
+    main()

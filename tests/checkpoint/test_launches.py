@@ -243,6 +243,6 @@ def test_the_time_limit_ends_the_job(start, out):
 @pytest.mark.slow
 def test_the_soak():
     assert (
-        "8 kills"
-        in titanlite("--kills 8", program=(sys.executable, ROOT / "scripts/soak.py")).stdout
+        "8 stops"
+        in titanlite("--stops 8", program=(sys.executable, ROOT / "scripts/soak.py")).stdout
     )

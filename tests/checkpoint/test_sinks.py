@@ -1,13 +1,13 @@
 """Each sink shows one run, although the run was killed after step 5 and went back to step 4."""
 
-import json
 import shutil
-import struct
 import time
 
 import pytest
 from harness import metrics
 from runs import losses, run
+
+from scripts.dump_folder import wandb_runs
 
 TAG = "loss_metrics/global_avg_loss"
 
@@ -59,42 +59,20 @@ def test_samples_and_float8_health_reach_tensorboard(out, log):
     assert "Sample 1:" in log.text
 
 
-def wandb_records(content):
-    """LevelDB's log format: blocks of 32 KiB, with fragments that each have a checksum, a length and a kind."""
-    at, record = 7, b""
-    while at < len(content):
-        if -at % 32768 < 7:
-            at += -at % 32768
-        length, kind = struct.unpack_from("<HB", content, at + 4)
-        record += content[at + 7 : at + 7 + length]
-        at += 7 + length
-        if kind in (1, 4):  # whole, or last
-            yield record
-            record = b""
-
-
-def test_offline_wandb_keeps_its_run(out, unbroken, monkeypatch, tmp_path):
+@pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
     import wandb
-    from wandb.proto.wandb_internal_pb2 import Record
 
     settings = {"MODE": "offline", "SILENT": "true", "ERROR_REPORTING": "false", "CONSOLE": "off"}
-    for name, value in (
-        settings | {f"{each}_DIR": tmp_path for each in ("CACHE", "CONFIG", "DATA")}
-    ).items():
+    settings |= {"X_DISABLE_STATS": "true", "X_DISABLE_META": "true"}
+    settings |= {f"{each}_DIR": tmp_path for each in ("CACHE", "CONFIG", "DATA")}
+    for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
-    monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
-    try:
-        killed_and_resumed(out, "--metrics.enable_wandb")
-    finally:
-        wandb.teardown()
-    files, curve = sorted(out.glob("wandb/offline-run-*/run-*.wandb")), []
-    assert len(files) == 2 and files[0].name == files[1].name  # one run id
-    for file in files:
-        for data in wandb_records(file.read_bytes()):
-            items = Record.FromString(data).history.item
-            if row := {
-                each.key or each.nested_key[0]: json.loads(each.value_json) for each in items
-            }:
-                curve.append((row["step"], row[TAG]))
-    assert curve == list(enumerate(unbroken, 1))
+    yield
+    wandb.teardown()
+
+
+def test_offline_wandb_keeps_its_run_and_has_each_step_once(out, unbroken, offline_wandb):
+    killed_and_resumed(out, "--metrics.enable_wandb")
+    (rows,) = wandb_runs(out / "wandb")
+    assert [(row["step"], row[TAG]) for row in rows] == list(enumerate(unbroken, 1))

@@ -8,7 +8,8 @@ from config_files import load, refusal, value
 from harness import ROOT, titanlite
 
 from titanlite.cli import COMMANDS, main
-from titanlite.config import load_config, to_toml
+from titanlite.config import Config, load_config, to_toml
+from titanlite.config.limits import LIMITS
 from titanlite.config.loading import shipped_configs
 from titanlite.config.reference import flags_help
 from titanlite.config.schema import FIELDS
@@ -249,3 +250,53 @@ def test_an_error_exits_with_status_2(capsys, argv, expected):
         main(argv)
     output = capsys.readouterr()
     assert caught.value.code == 2 and expected in output.err and not output.out
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [("training.steps = 1e3", ""), ('training.steps = "1E3"', ""), ("", "--training.steps 0.1e+4")],
+)
+def test_a_count_in_scientific_notation(tmp_path, text, flags):
+    assert load(tmp_path, text, flags).training.steps == 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ("job.description = " + "[" * 17 + "]" * 17, "", "more than 16 deep"),
+        ("job.description = " + "[" * 5000 + "]" * 5000, "", "more than 16 deep"),
+        ("a." * 500 + "a = 1", "", "more than 16 deep"),
+        ("", "--data.sources " + "[" * 5000 + "]" * 5000, "more than 16 deep"),
+        ("#" * 5_000_000, "", "larger than 4 MiB"),
+        ("training.steps = " + "9" * 5000, "", "has a number above"),
+        ("training.steps = 0x" + "f" * 5000, "", "has a number above"),
+        ("", "--training.steps 1e30", "is too large"),
+        ("", "--training.steps 1e999999999", "training.steps"),
+        ("", "--training.steps 1.5e0", "training.steps"),
+        ("", "--model.n_layers 1000000000", "The limit is 10,000."),
+        ("", "--model.n_heads 1000000000000000003", "The limit is 100,000."),
+        ("", "--training.local_batch_size 10000000000", "The limit is 1,000,000."),
+        ('job.dump_folder = "a\\u0000b"', "", "NUL character"),
+        ("", "--data.sources '[{path = web}]'", "cannot be read as inline TOML"),
+        (
+            "[[data.sources]]\npath = 'a'\nwieght = 1",
+            "",
+            "data.sources.0.wieght is not a config key",
+        ),
+        ("", "--validation.prompt --verbose", "--section.key=--value"),
+    ],
+    ids=lambda each: each[:30],
+)
+def test_what_is_absurd_or_garbled_is_refused_by_name(tmp_path, text, flags, expected):
+    assert expected in refusal(tmp_path, text, flags)
+
+
+def test_every_limit_belongs_to_a_key_and_stands_in_the_reference():
+    usage = flags_help()
+    for key, most in LIMITS.items():
+        assert f"--{key} (integer, at most {most:,};" in usage
+
+
+def test_a_stored_config_is_not_held_to_the_rules_for_new_ones():
+    stored = Config.model_validate({"job": {"dump_folder": "s3://a"}, "data": {"prefetch": 10**6}})
+    assert (stored.job.dump_folder, stored.data.prefetch) == ("s3://a", 10**6)
