@@ -132,6 +132,19 @@ def test_the_commands_in_the_docs(page, tmp_path):
     titanlite(program=["bash", "-euo", "pipefail", "-c", script], env=PATH, cwd=tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_python_example_in_the_docs(ranks, tmp_path):
+    (code,) = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/running.md").read_text(), re.S | re.M
+    )
+    (tmp_path / "sweep.py").write_text(code)
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    titanlite(torchrun if ranks > 1 else "", "sweep.py", program=[sys.executable], cwd=tmp_path)
+    slow, fast = (metrics(tmp_path / f"outputs/lr-{lr}") for lr in (1e-3, 3e-3))
+    assert slow[1] == fast[1] and slow[10] != fast[10]
+
+
 def test_links_in_the_docs_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -34,6 +34,11 @@ def train(config: Config | str | os.PathLike[str], callbacks: Iterable[Callback]
     launched = time.time()
     with _rank_in_environment(), logging_for_a_while(), _quiet_libraries():
         checked = _load(config)
+        if dist.is_initialized() and "cpu" not in dist.get_backend_config():
+            raise ConfigError(
+                "The ranks agree on stopping and saving through host tensors, which this process "
+                'group cannot send. Give init_process_group the backend "cpu:gloo,cuda:nccl".'
+            )
         with _torch_settings_restored(checked):
             return trainer.train(checked, callbacks, launched)
 

@@ -67,6 +67,9 @@ class _Format(logging.Formatter):
 
 def start_logging(*, to_stdout: bool) -> None:
     """Log to the console. Commands whose stdout is their result log to stderr."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed before Python started, as by `>&-`
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     handler = logging.StreamHandler(Console(sys.stdout if to_stdout else sys.stderr))
     handler.setFormatter(_Format())
     logger.handlers = [handler]

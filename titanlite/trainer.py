@@ -27,7 +27,7 @@ from titanlite.run.outputs import check_folders, open_records
 from titanlite.run.setup import set_up
 from titanlite.run.stopping import Reason, Stopper
 from titanlite.shims.distributed import forget_meshes
-from titanlite.shims.groups import default_timeout_restored
+from titanlite.shims.groups import groups_restored
 
 
 class Trainer:
@@ -203,7 +203,7 @@ def train(
     borrowed = dist.is_initialized()
     try:
         with (
-            default_timeout_restored() if borrowed else contextlib.nullcontext(),
+            groups_restored() if borrowed else contextlib.nullcontext(),
             explained(config),
             contextlib.closing(Trainer(config, callbacks, launched)) as trainer,
         ):
@@ -213,7 +213,8 @@ def train(
         if not borrowed and (launched_size() == 1 or isinstance(error, ConfigError)):
             disconnect()
         raise
+    if not borrowed:
+        disconnect()
     if trainer.world.mesh is not None:
-        (trainer.world.close if borrowed else disconnect)()
         forget_meshes()
     return trainer.records.rows()

@@ -126,7 +126,7 @@ def resumed_after(text):
 
 @pytest.mark.parametrize("program", [RUN_TRAIN, pytest.param(TORCHRUN, marks=pytest.mark.slow)])
 def test_a_killed_rank_is_restarted_and_sigterm_saves(start, out, program):
-    job = start(program, MAX_RESTARTS="1")
+    job = start(program, "--job.description '$$ ${local_rank}'", MAX_RESTARTS="1")
     job.until_saved()
     saved = newest(out)
     os.kill(job.ranks()[1], signal.SIGKILL)
@@ -135,7 +135,7 @@ def test_a_killed_rank_is_restarted_and_sigterm_saves(start, out, program):
     status = job.status()
     assert resumed_after(job.text) >= saved and "because a signal came" in job.text
     if program == RUN_TRAIN:
-        assert status == 0 and "Traceback" not in job.text
+        assert status == 0 and "Traceback" not in job.text and "Job: $$ ${local_rank}" in job.text
     assert_saved_and_unbroken(out)
 
 
@@ -183,6 +183,7 @@ def test_a_bad_rendezvous_is_refused(env):
     [
         (RUN_TRAIN, "SIGINT", "launcher"),
         (RUN_TRAIN, "SIGTERM", "rank"),
+        (RUN_TRAIN, "SIGQUIT", "launcher"),
         (TORCHRUN, "SIGINT", "launcher"),
         (TORCHRUN, "SIGUSR1", "launcher"),
         (PYTHON, "SIGINT", "launcher"),

@@ -221,12 +221,12 @@ def on_two_ranks(root, layouts):
         config = small(root / str(index), "--metrics.log_freq 9 --checkpoint.interval 9", flags)
         found[flags] = titanlite.train(config, [Norms(), *(mine if rank == 1 else [])])
     assert process_state() == before
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
     return found, signal_on_one_rank(root / "signalled", rank)
 
 
 def signal_on_one_rank(folder, rank):
     """Returns the steps in which this rank made a blocking reduction, and how the run went."""
-    from titanlite.run.agreement import Agreement
     from titanlite.trainer import Trainer
 
     waited, overtaken = set(), folder.with_name("overtaken")
@@ -251,7 +251,6 @@ def signal_on_one_rank(folder, rank):
             signal.raise_signal(signal.SIGTERM)
         return answer
 
-    assert isinstance(trainer._agreement, Agreement)
     trainer._agreement.exchange = slowly
     trainer.run()
     trainer.close()

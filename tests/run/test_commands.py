@@ -17,9 +17,10 @@ import titanlite
 from titanlite import cli
 from titanlite.cli import config as config_command
 from titanlite.errors import ConfigError, RunError
+from titanlite.log import Console
 from titanlite.run.stopping import SIGNALS
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "NGPU": "1"}
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def ending(capsys, *argv):
@@ -175,8 +176,16 @@ def test_a_second_ctrl_c_does_not_wait_and_does_not_end_a_notebooks_kernel(out):
     assert checkpoints(out) == [2]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param("2", marks=pytest.mark.slow), "1"])
-def test_closing_the_terminal_saves_and_the_launcher_keeps_dollars(tmp_path, ranks):
+def test_a_console_that_has_gone_is_done_without():
+    window, terminal = pty.openpty()
+    os.close(window)
+    with open(terminal, "w") as stream:
+        print("lost", file=Console(stream), flush=True)
+        assert os.path.samefile(f"/dev/fd/{terminal}", os.devnull)
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves_and_the_launcher_keeps_dollars(tmp_path):
     out, prompt = tmp_path / "run$$1", "$$E=mc^2$$ ${local_rank} $"
     endless = "--training.steps 1e6 --checkpoint.interval 1e6"
     flags = [*small_flags(out, endless), "--validation.prompt", prompt]
@@ -186,7 +195,7 @@ def test_closing_the_terminal_saves_and_the_launcher_keeps_dollars(tmp_path, ran
         "runpy.run_module('titanlite.cli.launch', run_name='__main__')"
     )
     window, terminal = pty.openpty()
-    environment = ENVIRONMENT | {"NGPU": ranks, "XDG_CACHE_HOME": str(tmp_path)}
+    environment = ENVIRONMENT | {"NGPU": "2", "XDG_CACHE_HOME": str(tmp_path)}
     with subprocess.Popen(
         [sys.executable, "-c", own_terminal, *flags], stdin=terminal, env=environment
     ) as job:

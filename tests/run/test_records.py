@@ -165,7 +165,7 @@ def block(path):
         (PROFILED, lambda out: block(out / "profile_traces"), "The profiler"),
         (
             PROFILED,
-            lambda out: (out / "profile_traces/iteration_2/rank0_trace.json").mkdir(parents=True),
+            lambda out: (out / "profile_traces/iteration_2/rank0_trace.json/a").mkdir(parents=True),
             "The profiler",
         ),
     ],

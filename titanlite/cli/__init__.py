@@ -62,7 +62,7 @@ def reporting_failures() -> Iterator[None]:
             try:
                 yield
             finally:
-                print(end="", flush=True)  # if stdout is broken, that shows here and not at exit
+                sys.stdout.flush()  # if it is broken, that shows here and not at exit
     except (ConfigError, RunError) as error:
         report(error)
     except BrokenPipeError:  # as in `titanlite config | head`, which needs no message

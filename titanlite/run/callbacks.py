@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from titanlite.build import Engine
 from titanlite.errors import ConfigError, RunError, either
@@ -21,7 +22,7 @@ from titanlite.metrics.sinks import Row
 from titanlite.optim import StepResult
 from titanlite.run.agreement import Request
 from titanlite.run.stopping import Reason
-from titanlite.shims.tensors import local, whole
+from titanlite.shims.tensors import whole
 
 
 class _Whole(Mapping[str, Tensor]):
@@ -69,7 +70,7 @@ class Run:
         """Add numbers to this step's row in every output. A tensor is not read until a log step."""
         self._require_a_step("log")
         for name, value in metrics.items():
-            if isinstance(value, Tensor) and value.numel() == 1 and local(value) is value:
+            if isinstance(value, Tensor) and value.numel() == 1 and not isinstance(value, DTensor):
                 value = value.detach().clone()
             elif not isinstance(value, numbers.Real):
                 raise RunError(
