@@ -168,7 +168,7 @@ class Hooks:
 
     def before_update(self, step: int, tokens_seen: int, share: Tensor) -> None:
         self._run.step, self._run.tokens_seen = step, tokens_seen
-        if self._callbacks:
+        if self.in_use:
             tokens = self._engine.world.sum(share[1].clone()).clamp(min=1)
             parameters = [each for part in self._engine.parts for each in part.named_parameters()]
             gradients = {name: each.grad for name, each in parameters if each.grad is not None}
