@@ -111,7 +111,7 @@ def tensorboard_values(folder: Path) -> dict[str, list[list[Any]]]:
 
 def wandb_runs(folder: Path) -> list[list[dict[str, Any]]]:
     """Return the rows of each offline W&B run, in the order in which the runs began."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     runs = defaultdict(list)
     for file in sorted(folder.glob("offline-run-*/run-*.wandb")):
