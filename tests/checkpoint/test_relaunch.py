@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 from runs import flip, listing, losses, run
 
+from titanlite.checkpoint.folder import CheckpointFolder
 from titanlite.checkpoint.store import find_checkpoint
 from titanlite.errors import ConfigError
+from titanlite.shims import dcp
 
 AFRESH = "--checkpoint.exclude_from_loading optimizer,dataloader"
 
@@ -130,3 +132,29 @@ def test_a_disk_too_small_for_a_checkpoint_is_named_at_start_up(copy, monkeypatc
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
     run(copy)
     assert "has 0.001 GB free" in log.text
+
+
+def test_a_kill_after_the_last_save_leaves_no_extra_checkpoint(out, copy, monkeypatch):
+    command = "--checkpoint.keep_latest_k 1 --training.steps 4"
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointFolder, "retain", lambda *_: None)
+        run(out, command)
+    run(out, command)
+    assert listing(out) == ["step-4"]
+    run(copy, "--checkpoint.keep_latest_k 1")  # a new limit waits for a new checkpoint
+    assert len(listing(copy)) == 3
+
+
+def test_an_interrupted_save_leaves_no_remains(out, monkeypatch):
+    def interrupt(file, *_):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(
+            out,
+            before_step=lambda _, step: (
+                step == 3 and monkeypatch.setattr(dcp, "write_pieces", interrupt)
+            ),
+        )
+    assert listing(out) == ["step-2"]

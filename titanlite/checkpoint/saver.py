@@ -20,21 +20,15 @@ from torch import Tensor
 
 from titanlite.checkpoint.claim import check_shared, writable
 from titanlite.checkpoint.folder import open_folder
-from titanlite.checkpoint.format import (
-    Saved,
-    Tensors,
-    named_tensors,
-    open_checkpoint,
-    seal,
-)
+from titanlite.checkpoint.format import Saved, Tensors, named_tensors, open_checkpoint, seal
 from titanlite.checkpoint.ranks import Ranks
 from titanlite.checkpoint.shards import ShardPlan
 from titanlite.checkpoint.staging import HostCopy
-from titanlite.checkpoint.store import checkpoint_folder
+from titanlite.checkpoint.store import checkpoint_folder, numbered
 from titanlite.config import Config, Shape, to_toml
 from titanlite.config.loading import without_secrets
 from titanlite.data import Loader, Tokenizer, merge_states
-from titanlite.errors import RunError
+from titanlite.errors import ConfigError, RunError
 from titanlite.log import logger
 from titanlite.redaction import redact
 
@@ -90,6 +84,7 @@ class Saver:
         self._timings: list[float] = []
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._unfinished = False  # on rank 0, whether the folder may hold part of a checkpoint
         check_shared(self._folder.location, self._ranks, self._plan.bytes)
         self._ranks.on_first(self._take_over)
 
@@ -123,6 +118,8 @@ class Saver:
     def export(self, weights: Tensors, step: int, tokens_seen: int) -> None:
         """Write the `weights-N` and `hf-N` that the config asks for beside the last checkpoint."""
         settings = self.settings
+        if not self._timings:  # an earlier launch saved the last step, and may have been killed
+            self._ranks.on_first(lambda: self._finish_retention(step))
         if settings.exports_weights and self._lacks(name := f"weights-{step}"):
             tensors, dtype = named_tensors(weights, {}), getattr(torch, settings.export_dtype)
             plan = ShardPlan(tensors, self._ranks, dtype)
@@ -135,11 +132,12 @@ class Saver:
                 self._to_hugging_face(saved, out, settings.export_dtype)
 
             with self._ranks.patient():
-                self._change(name, lambda: self._folder.add(name, convert))
+                self._change(name, lambda: self._folder.add(name, convert), last=True)
 
     def close(self) -> None:
         """Finish a save in progress. It holds a sound step, even if a later one has failed."""
         self._thread.shutdown()
+        self._remove_remains()  # of a save that was interrupted, or that lost a rank
 
     def _take_over(self) -> None:
         with writable(self._folder.location, "checkpoint.folder"):
@@ -195,18 +193,19 @@ class Saver:
             }
             return seal(draft, {each.name: each.size for each in shards}, files | described)
 
-        self._change(name, lambda: self._folder.commit(name, add_small_files))
+        self._change(name, lambda: self._folder.commit(name, add_small_files), last=True)
         logger.info("Saved %s in %.2f s.", self._folder.location / name, time.monotonic() - started)
 
-    def _change(self, name: str, action: Callable[[], None]) -> None:
+    def _change(self, name: str, action: Callable[[], None], *, last: bool = False) -> None:
         """Have rank 0 do one part of saving `name`. A failure is cleaned up, and stops all."""
 
         def attempt() -> None:
             try:
+                self._unfinished = True
                 action()
+                self._unfinished = not last
             except (OSError, ValueError, RunError) as error:
-                with contextlib.suppress(OSError, RunError):  # or the next launch does it
-                    self._folder.clean()
+                self._remove_remains()
                 raise RunError(
                     f"{self._folder.location / name} could not be saved: {str(error).rstrip('.')}. "
                     "Earlier checkpoints are unharmed: mend the cause, and launch the same command "
@@ -214,6 +213,20 @@ class Saver:
                 ) from None
 
         self._ranks.on_first(attempt)
+
+    def _remove_remains(self) -> None:
+        if self._unfinished:
+            self._unfinished = False
+            with contextlib.suppress(OSError, RunError, ConfigError):  # or the next launch does it
+                self._folder.clean()
+
+    def _finish_retention(self, step: int) -> None:
+        """Remove the old checkpoints that the launch which saved the last one meant to remove."""
+        count, present = self.settings.keep_latest_k, numbered(self._folder.location)
+        if count and len(present) > count and present[0][0] == step:
+            last = open_checkpoint(present[0][1])
+            if last.config.checkpoint.keep_latest_k == count:
+                self._folder.retain(count)
 
     def _lacks(self, name: str) -> bool:
         path = self._folder.location / name

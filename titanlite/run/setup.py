@@ -1,4 +1,8 @@
-"""From a config to a run that is ready for its next step. What is cheap to refuse comes first."""
+"""Turns a config into a run that is ready for its next step.
+
+The parts are made in the order of their cost, so that a fault in the config, the folders or the
+data is refused before the ranks connect and the model is built.
+"""
 
 import contextlib
 import os
@@ -25,7 +29,7 @@ from titanlite.shims.memory import keep_freed_host_memory
 def set_up(
     config: Config, resources: contextlib.ExitStack
 ) -> tuple[StartingPoint, Engine, Corpus, Loader, Saver | None]:
-    """`resources` is given whatever has to be closed. A collective."""
+    """Make a run's parts, and give `resources` whatever has to be closed. A collective."""
     if os.environ.get("RANK", "0") == "0":
         resources.enter_context(claimed(Path(config.job.dump_folder), "job.dump_folder"))
         if config.checkpoint.saves:
