@@ -72,6 +72,7 @@ def test_a_new_host_with_an_empty_disk_goes_on_bit_for_bit(
     assert torch.equal(exported["model.embed_tokens.weight"], weights["embedding.weight"])
 
 
+@pytest.mark.slow
 def test_a_warm_start_reads_weights_and_tokenizer_from_a_bucket(url, out, tmp_path, monkeypatch):
     from test_resume import write_tokenizer
 
@@ -181,6 +182,7 @@ def test_an_outage_is_not_taken_for_damage_and_loses_nothing(s3, url, out, finis
     assert names(url) == ["step-2", "step-4"]
 
 
+@pytest.mark.slow
 def test_damage_is_passed_over_and_kept_and_the_users_files_stay(url, out, finished, log):
     upload(finished / "checkpoint", url)
     (locate(url) / "step-6" / MANIFEST).delete()
@@ -246,6 +248,8 @@ def test_an_unusable_bucket_is_refused_before_the_first_step(s3, url, out):
     ):
         run(out, "--checkpoint.folder s3://absent/run")
     assert "absent" not in s3.filesystem.ls("")
+    with pytest.raises(ConfigError, match="names no bucket"):
+        run(out, "--checkpoint.folder s3:///run")
     with pytest.raises(ConfigError, match="cannot be opened"):
         run(out, "--checkpoint.folder s4://bucket/run")
     s3.fail(10**6, lambda request: request.method == "PUT", status=403)

@@ -67,7 +67,7 @@ def test_only_what_somebody_changed_is_listed(copy, same_data, log):
     )
     assert (
         warnings(log)[0]
-        == "Settings have changed since that checkpoint:\n  optimizer.beta1 was 0.9 and is 0.8"
+        == "Settings have changed that steer training:\n  optimizer.beta1 was 0.9 and is 0.8"
     )
 
 
@@ -87,10 +87,10 @@ def test_steps_past_the_schedule_are_named_with_their_rate(out, log):
     run(out, "--lr_scheduler.total_steps 3 --training.steps 4")
     run(out, "--lr_scheduler.total_steps 3 --training.steps 5 --lr_scheduler.min_lr_factor 0.5")
     assert (
-        "total_steps = 3 ends before training.steps = 4, so steps 4 to 4 have a learning rate of 0 and"
+        "total_steps = 3 ends before training.steps = 4, so from step 4 on the learning rate is 0 and"
         in log.text
     )
-    assert "steps 5 to 5 have a learning rate of 0.001." in log.text
+    assert "from step 5 on the learning rate is 0.001." in log.text
 
 
 def test_an_export_that_is_not_written_again_is_named(copy, log):

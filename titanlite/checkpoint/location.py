@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
+from titanlite.errors import ConfigError
 from titanlite.redaction import redact
 from titanlite.storage import is_url, open_url, retrying
 
@@ -215,9 +216,13 @@ def locate(place: str | Path | Location) -> Location:
     if isinstance(place, Location):
         return place
     text = re.sub(r"^(file|local)://", "", str(place))
-    if is_url(text):
-        return BucketPath(*open_url(text), text)
-    return LocalPath(Path(os.path.expanduser(text)))
+    if not is_url(text):
+        return LocalPath(Path(os.path.expanduser(text)))
+    filesystem, path = open_url(text)
+    # s3://$BUCKET/run with the variable unset would otherwise mean a bucket named "run".
+    if filesystem.async_impl and re.match(r"\w+://(/|$)", text):
+        raise ConfigError(f'"{redact(text)}" names no bucket. Write it as s3://bucket/folder.')
+    return BucketPath(filesystem, path, text)
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

@@ -107,7 +107,7 @@ def report_changes(saved: Saved, config: Config, shape: Shape, *, own: bool) -> 
         )
     steering = [phrase for key, phrase in changed.items() if steers(key)]
     if others := [phrase for key, phrase in changed.items() if not steers(key)]:
-        logger.info("This launch differs from that checkpoint's:%s", _lines(others))
+        logger.info("Changed since that checkpoint:%s", _lines(others))
     if saved.step >= config.training.steps:
         if steering:
             logger.warning(
@@ -117,7 +117,7 @@ def report_changes(saved: Saved, config: Config, shape: Shape, *, own: bool) -> 
             )
         return
     if steering:
-        logger.warning("Settings have changed since that checkpoint:%s", _lines(steering))
+        logger.warning("Settings have changed that steer training:%s", _lines(steering))
     before, now = (learning_rate(each, saved.step) for each in (saved.config, config))
     if before != now:
         logger.warning(
@@ -132,9 +132,9 @@ def report_short_schedule(config: Config, step: int) -> None:
     if last > (end := max(length, step)):
         rate = learning_rate(config, last)
         logger.warning(
-            f"lr_scheduler.total_steps = {length} ends before training.steps = {last}, so steps "
-            f"{end + 1} to {last} have a learning rate of {rate:.3g}"
-            f"{'' if rate else ' and change no weight'}. To stretch the schedule, raise that key."
+            f"lr_scheduler.total_steps = {length} ends before training.steps = {last}, so from "
+            f"step {end + 1} on the learning rate is {rate:.3g}"
+            f"{'' if rate else ' and no weight changes'}. To stretch the schedule, raise that key."
         )
 
 
