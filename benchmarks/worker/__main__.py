@@ -26,7 +26,7 @@ def main(trainer: str, kind: str, described: str, result: str, pipe: str | None 
             keep_freed_host_memory()  # titanlite does this by itself, and the peer gets it too
         elif (found := torch.cuda.device_count()) < work.ranks:
             sys.exit(
-                f"This table needs {work.ranks} of this machine's {found} GPUs. "
+                f"This machine has {found} GPUs, and the table needs {work.ranks}. "
                 "--modelled runs it without any, and --toy tries it on a CPU."
             )
         gauge: Gauge = (

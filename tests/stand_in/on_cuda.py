@@ -39,7 +39,7 @@ def config_for(folder, names, *flags):
     return case(names, SIZE, *places, *flags)
 
 
-def train(folder, names, *flags, ranks=1):
+def train(folder, names, *flags, ranks=1, priced=True):
     """Run the real trainer for five steps. Steps 2 and 3 must do exactly the same."""
     torch.compiler.reset()
     forget_meshes()
@@ -50,7 +50,8 @@ def train(folder, names, *flags, ranks=1):
         def train_step(self):
             turn.close()
             turns.append(turn.enter_context(counting()))
-            with contextlib.nullcontext() if len(turns) in (2, 3) else modeller.step():
+            gauged = priced and len(turns) not in (2, 3)
+            with modeller.step() if gauged else contextlib.nullcontext():
                 return super().train_step()
 
     config = config_for(folder, names, *flags)
@@ -66,4 +67,4 @@ def train(folder, names, *flags, ranks=1):
     for each in turns:
         each.pinned_bytes = 0
     assert turns[1] == turns[2]
-    return Run(turns[2], modeller.result["kernels"])
+    return Run(turns[2], modeller.result["kernels"] if priced else [])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,16 @@ def test_parallel_axes_over_nccl(names, ranks, tmp_path):
     counts = train(tmp_path, names, ranks=ranks).counts
     assert counts.collectives > 0 and counts.matmuls >= LAYERS * BLOCK
     assert counts.waits == 0
+
+
+@slow
+@pytest.mark.parametrize(("names", "at_least"), [("async none", 8), ("async rowwise none", 2)])
+def test_async_tensor_parallelism_splits_the_matmuls_that_it_fuses(names, at_least, tmp_path, log):
+    # The meter cannot see into the fused operators, but the driver counts their matmuls.
+    counts = train(tmp_path, names, ranks=2, priced=False).counts
+    fused = int(re.search(r"fused (\d+)", log.text)[1])
+    assert fused >= at_least
+    assert (counts.matmuls, counts.waits) == (LAYERS * (BLOCK + fused) + HEAD, 0)
 
 
 @slow
