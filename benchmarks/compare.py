@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import measured, modelled
+from benchmarks.markdown import print_header
 from benchmarks.processes import ROOT
 from benchmarks.tables import MEASURED_BY_DEFAULT, MODELLED_BY_DEFAULT, TABLES, Table, Work
 
@@ -26,7 +27,7 @@ def positive(text: str) -> int:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    listing = [f"{name} ({', '.join(table.settings)})" for name, table in TABLES.items()]
+    listing = [f"{k}: {table.title} ({', '.join(table.settings)})" for k, table in TABLES.items()]
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n  ".join(["tables, and their settings:", *listing]),
@@ -103,12 +104,19 @@ def main() -> None:
     if options.own_flags:
         print(f"titanlite also runs with `{' '.join(options.own_flags)}`.")
         tables = _changed(tables, lambda work: work.with_own_flags(*options.own_flags))
+    print("Where a cell has two figures, they are titanlite's / torchtitan's.\n")
     if options.modelled:
-        return modelled.report(tables, RERUN[options.rerun], options.kernels)
+        modelled.report(tables, RERUN[options.rerun], options.kernels)
+    else:
+        _measure(tables, options)
+
+
+def _measure(tables: dict[str, Table], options: argparse.Namespace) -> None:
+    if options.toy:  # torchtitan has no compiled float8 without a GPU
+        tables |= {k: replace(t, with_peer=False) for k, t in tables.items() if t.first.float8}
+    pythons = {"ours": sys.executable}
+    if any(each.with_peer for each in tables.values()):
+        pythons["peer"] = measured.install_peer(options.peer, options.wheels)
+    print_header(*measured.COLUMNS)
     for name, table in tables.items():
-        if options.toy and table.first.float8:  # torchtitan has no compiled float8 without a GPU
-            table = replace(table, with_peer=False)
-        pythons = {"ours": sys.executable}
-        if table.with_peer:
-            pythons["peer"] = measured.install_peer(options.peer, options.wheels)
-        measured.print_table(name, table, measured.measure(table, pythons, options.rounds))
+        measured.print_rows(name, table, measured.measure(table, pythons, options.rounds))

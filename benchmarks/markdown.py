@@ -5,7 +5,7 @@ def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def print_header(*titles: str, text_columns: int = 1) -> None:
-    """Begin a table. The columns after the first `text_columns` hold numbers."""
+def print_header(*titles: str) -> None:
+    """Begin a table. Every column but the first holds numbers."""
     print_row(*titles)
-    print("|" + "---|" * text_columns + "--:|" * (len(titles) - text_columns))
+    print("|---|" + "--:|" * (len(titles) - 1))

@@ -14,11 +14,11 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.markdown import print_header, print_row
+from benchmarks.markdown import print_row
 from benchmarks.processes import (
     PEER,
     TRAINERS,
@@ -40,6 +40,7 @@ class Timing:
 
 # A round's results are keyed by trainer and setting. Those that ran out of memory are missing.
 Round = dict[tuple[str, str], Timing]
+COLUMNS = ("table", "speed-up (range)", "tokens/s a rank", "peak GiB")
 
 
 def install_peer(folder: Path, wheels: Path | None) -> str:
@@ -57,8 +58,8 @@ def install_peer(folder: Path, wheels: Path | None) -> str:
 
 
 def measure(table: Table, pythons: dict[str, str], rounds: int) -> list[Round]:
-    """Run the table's settings in each trainer that `pythons` gives an interpreter for."""
-    runs = [(trainer, setting) for setting in table.settings for trainer in pythons]
+    """Run each of the table's settings in each trainer, with its interpreter from `pythons`."""
+    runs = [(trainer, setting) for setting in table.settings for trainer in table.trainers]
     together = table.first.device == "cpu" and table.first.ranks == 1 and table.with_peer
     results: list[Round] = []
     for _ in range(rounds):
@@ -113,39 +114,34 @@ def _turns(run: tuple[str, str], work: Work, python: str, results: Round) -> Ite
             results[run] = Timing(**json.loads(result.read_text()))
 
 
-def print_table(name: str, table: Table, rounds: list[Round]) -> None:
-    """Print each run's median over the rounds, and then the ratios between the trainers."""
-    print(f"\n## {name}: {table.title}\n")
-    print_header("trainer", "setting", "tokens/s a rank", "peak GiB", text_columns=2)
+def print_rows(name: str, table: Table, rounds: list[Round]) -> None:
+    """Print a row for each setting, and one that compares each trainer's fastest setting."""
     for setting in table.settings:
-        for trainer in TRAINERS if table.with_peer else ["ours"]:
-            timings = [each[trainer, setting] for each in rounds if (trainer, setting) in each]
-            figures = ["out of memory", ""]
-            if timings:
-                speed = _with_spread([each.tokens_per_second for each in timings], ",.0f")
-                figures = [speed, f"{statistics.median(each.gib for each in timings):.2f}"]
-            print_row(TRAINERS[trainer], setting, *figures)
-    if ratios := _speed_ratios(rounds):
-        print(f"\nSpeed over torchtitan's, each at its best: {_with_spread(ratios, '.2f')}")
-    for setting in table.settings:
-        ours, peer = ("ours", setting), ("peer", setting)
-        if ratios := [
-            each[ours].gib / each[peer].gib for each in rounds if {ours, peer} <= {*each}
-        ]:
-            print(f"Peak memory over torchtitan's, {setting}: {statistics.median(ratios):.2f}")
+        speeds, peaks = [], []
+        for trainer in table.trainers:
+            if timings := [each[trainer, setting] for each in rounds if (trainer, setting) in each]:
+                speed = statistics.median(each.tokens_per_second for each in timings)
+                speeds.append(f"{speed:,.0f}")
+                peaks.append(f"{statistics.median(each.gib for each in timings):.2f}")
+            else:
+                speeds.append("-")
+                peaks.append("out of memory")
+        speed_up = _speed_up(rounds, [setting])
+        print_row(f"`{name}:{setting}`", speed_up, " / ".join(speeds), " / ".join(peaks))
+    if table.with_peer and len(table.settings) > 1:
+        print_row(f"`{name}`, each at its best", _speed_up(rounds, table.settings), "", "")
 
 
-def _speed_ratios(rounds: list[Round]) -> list[float]:
-    """Return one ratio for each round in which both trainers ran."""
+def _speed_up(rounds: list[Round], settings: Collection[str]) -> str:
+    """Take the trainers' ratio within each round, and give the median with the range."""
     ratios = []
     for timings in rounds:
         best: dict[str, float] = {}
-        for (trainer, _), each in timings.items():
-            best[trainer] = max(best.get(trainer, 0), each.tokens_per_second)
+        for (trainer, setting), each in timings.items():
+            if setting in settings:
+                best[trainer] = max(best.get(trainer, 0), each.tokens_per_second)
         if len(best) == len(TRAINERS):
             ratios.append(best["ours"] / best["peer"])
-    return ratios
-
-
-def _with_spread(values: list[float], style: str) -> str:
-    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+    if not ratios:
+        return ""
+    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"

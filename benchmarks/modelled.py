@@ -46,12 +46,11 @@ def report(tables: dict[str, Table], rerun: Collection[str], listed_kernels: int
     stand_in = prepare()
     rows: dict[str, dict[str, Step | None]] = {}
     fresh: set[tuple[str, Work]] = set()  # two rows can share the peer's run
-    print("Where a cell has two figures, they are titanlite's / torchtitan's.\n")
     print_header("table", "modelled speed-up", "modelled tokens/s a GPU", *COLUMNS)
     for name, table in tables.items():
         for setting, work in table.settings.items():
             steps = rows[label := f"{name}:{setting}"] = {}
-            for trainer in TRAINERS if table.with_peer else ["ours"]:
+            for trainer in table.trainers:
                 run = (trainer, work.for_trainer(trainer))
                 steps[trainer] = _step(stand_in, *run, again=trainer in rerun and run not in fresh)
                 fresh.add(run)

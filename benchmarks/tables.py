@@ -101,6 +101,10 @@ class Table:
     with_peer: bool = True
 
     @property
+    def trainers(self) -> list[str]:
+        return ["ours", "peer"] if self.with_peer else ["ours"]
+
+    @property
     def first(self) -> Work:
         return next(iter(self.settings.values()))
 

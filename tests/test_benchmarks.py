@@ -88,12 +88,34 @@ def test_measured_ratios_are_taken_within_a_round_at_each_trainers_best(capsys):
         return {run: Timing(each, 4 if run[0] == "peer" else 3, 1) for run, each in speeds.items()}
 
     rounds = [found(110, 90, 100), found(200, 260, 200), found(60, 50, 50)]
-    measured.print_table("name", TABLES["llama3-1b-bf16"], rounds)
-    printed = capsys.readouterr().out
-    assert "| titanlite | none | 110 (60 to 200) | 3.00 |" in printed
-    assert "| torchtitan | none | out of memory |" in printed
-    assert "each at its best: 1.20 (1.10 to 1.30)" in printed
-    assert printed.count("Peak memory over") == 1 and "op: 0.75" in printed
+    measured.print_rows("job", TABLES["llama3-1b-bf16"], rounds)
+    assert capsys.readouterr().out.splitlines() == [
+        "| `job:none` |  | 110 / - | 3.00 / out of memory |",
+        "| `job:op` | **1.00** (0.90 to 1.30) | 90 / 100 | 3.00 / 4.00 |",
+        "| `job`, each at its best | **1.20** (1.10 to 1.30) |  |  |",
+    ]
+
+
+def test_on_a_cpu_the_trainers_take_turns(tmp_path, monkeypatch):
+    """A stand-in for each worker notes each step that it takes."""
+    worker, notes = tmp_path / "worker.py", tmp_path / "notes"
+    worker.write_text(f"""
+import json, sys
+from multiprocessing.connection import Connection
+trainer, result, pipe = sys.argv[1], sys.argv[2], Connection(int(sys.argv[3]))
+for step in range(3):
+    pipe.send("ready"), pipe.recv()
+    with open({str(notes)!r}, "a") as file:
+        file.write(trainer[0])
+with open(result, "w") as file:
+    json.dump(dict(tokens_per_second=4, gib=1, parameters=7), file)
+""")
+    monkeypatch.setattr(
+        measured, "worker_arguments", lambda trainer, _, work, file: [worker, trainer, file]
+    )
+    rounds = measured.measure(TABLES["cpu-32k"], dict.fromkeys(["ours", "peer"], sys.executable), 2)
+    assert notes.read_text() == "opopop" + "popopo"
+    assert rounds == [{(each, "none"): Timing(4, 1, 7) for each in ("ours", "peer")}] * 2
 
 
 def test_kernels_are_matched_to_calls_by_correlation_and_not_by_time():

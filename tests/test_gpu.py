@@ -1,4 +1,7 @@
-"""What only a GPU can show. Run with --gpu. With TITANLITE_TOY=1 they run on a CPU, to find typos beforehand."""
+"""These tests check the values that only a real GPU can compute. Run them with --gpu.
+
+With TITANLITE_TOY=1 they run on a CPU, to find typos beforehand.
+"""
 
 import os
 
