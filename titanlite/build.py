@@ -160,10 +160,6 @@ def _build_optimizer(config: Config, shape: Shape, world: World, parts: list[Dec
 
 def _check_machine(config: Config, device: torch.device, separator: int | None) -> None:
     problems, on_gpu = [], device.type == "cuda"
-    if config.model.document_masking and separator is None:
-        problems.append(
-            "model.document_masking needs to know which id ends a document. Set data.separator_id."
-        )
     if config.model.document_masking and on_gpu and not config.compile.covers("model"):
         problems.append(
             "On a GPU, model.document_masking uses a kernel that only compile builds. Set compile.enable."

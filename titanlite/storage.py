@@ -51,7 +51,8 @@ def open_url(url: str) -> tuple["AbstractFileSystem", str]:
             f"{redact(url)} cannot be opened ({describe(error)}). Give a local path, or a URL "
             "that fsspec knows, such as s3://bucket/folder or gs://bucket/folder."
         ) from None
-    filesystem.dircache.use_listings_cache = False
+    if hasattr(filesystem.dircache, "use_listings_cache"):  # the Hub's has a plain dict
+        filesystem.dircache.use_listings_cache = False
     return filesystem, path
 
 
@@ -60,12 +61,14 @@ def retrying(
     what: str,
     retries: int = RETRIES,
     sleep: Callable[[float], None] = time.sleep,
+    setting: str = "",
 ) -> T:
     """Return what `request` returns, and call it again, after growing waits, while it fails.
 
     `what` opens the messages, as in "Reading s3://bucket/file". That a file is missing or exists
     is an answer and no failure, so those errors pass through, as titanlite's own do. A refusal of
-    the credentials, or the last failure, becomes a RunError.
+    the credentials, or the last failure, becomes a RunError. `setting` is the key that gave
+    `retries`, if one did.
     """
     what = redact(what)
     attempt = 0
@@ -81,8 +84,9 @@ def retrying(
                     f"{what} was refused ({fault}). Check your credentials and their rights."
                 ) from None
             if attempt == retries:
+                count = f"{setting} = {retries}" if setting else retries
                 raise RunError(
-                    f"{what} failed after {retries} retries ({fault}). Check the connection and "
+                    f"{what} failed after {count} retries ({fault}). Check the connection and "
                     "your access, then start again."
                 ) from None
         logger.warning("%s failed (%s). Retry %d of %d.", what, fault, attempt + 1, retries)

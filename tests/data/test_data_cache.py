@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,9 +13,9 @@ import numpy as np
 import pytest
 from data_helpers import all_tokens, corpus, documents, jsonl, packed, run, tokens_of, write
 
-from titanlite.data import cache, load_tokenizer
+from titanlite.data import formats, load_tokenizer, progress, shards, tokenizing
 from titanlite.data.tokenizer import ByteTokenizer
-from titanlite.errors import ConfigError, RunError
+from titanlite.errors import ConfigError
 
 TEXTS = documents(90)
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -23,7 +24,7 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     """Three files that make a shard each."""
-    monkeypatch.setattr(cache, "SHARD_BYTES", 100)
+    monkeypatch.setattr(tokenizing, "SHARD_BYTES", 100)
     for i in range(3):
         write(tmp_path / "data" / f"{i}.jsonl", jsonl(TEXTS[30 * i : 30 * i + 30]))
     return tmp_path / "data", "--data.cache_folder", tmp_path / "cache"
@@ -82,8 +83,8 @@ def test_the_column_is_part_of_the_key(tmp_path):
 def test_a_later_start_reads_no_text_and_no_tokens(job, tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", np.arange(99))
     expected = tokens_of(*job), tokens_of(tmp_path / "a.npy")
-    for name in ("scan_shard", "read_rows", "_sha256"):
-        monkeypatch.delattr(cache, name)
+    for module, name in [(shards, "_scan"), (tokenizing, "_sha256"), (formats, "opened")]:
+        monkeypatch.delattr(module, name)
     assert (tokens_of(*job), tokens_of(tmp_path / "a.npy")) == expected
 
 
@@ -119,10 +120,10 @@ def test_a_damaged_cache_is_made_again(job, pattern, damage):
 
 def test_a_file_that_grows_during_the_build_is_refused(job, monkeypatch):
     def read_rows(file, column):
-        yield "a"
         write(file.name, jsonl(TEXTS))
+        return formats.read_rows(file, column)
 
-    monkeypatch.setattr(cache, "read_rows", read_rows)
+    monkeypatch.setattr(tokenizing, "read_rows", read_rows)
     with pytest.raises(ConfigError, match="changed while it was being read"):
         tokens_of(*job)
 
@@ -135,71 +136,12 @@ def test_a_cache_that_cannot_be_written_names_its_setting(job):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_is_shown_inside_one_long_document(tmp_path, monkeypatch, capsys, terminal):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cache, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     corpus("--data.cache_folder cache --training.dataset", write("a.txt", "word " * 840_000))
     shown = capsys.readouterr().err
-    assert "Tokenizing a.txt" in shown and "25%" in shown and ("of 4 MB" in shown) != terminal
-
-
-def test_token_files_of_any_integer_type_are_joined_in_order(tmp_path):
-    types = ["u1", ">u2", "i2", "u4", "i8", "u8"]
-    for i, dtype in enumerate(types):
-        np.save(tmp_path / f"{i}.npy", np.arange(10 * i, 10 * i + 10).astype(dtype))
-    np.save(tmp_path / "3_empty.npy", np.array([], "u2"))
-    assert tokens_of(tmp_path) == list(range(60))
-
-
-def test_a_token_file_larger_than_memory_is_read_in_place(tmp_path, monkeypatch):
-    path, count = tmp_path / "a.npy", 2**38  # a sparse file of 512 GiB
-    huge = np.lib.format.open_memmap(path, "w+", np.uint16, (count + 1,))
-    huge[-33:] = np.arange(33)
-    monkeypatch.setattr(
-        cache, "scan_shard", lambda name: cache.Shard(name, "<u2", 128, count + 1, 0, 32, "")
-    )
-    data = corpus("--data.no-shuffle --training.dataset", path)
-    state = run(data, 1)[1] | {"samples": count // 32 - 1}
-    assert run(data, 1, state=state)[0][0, 0].tolist() == list(range(33))
-    path.unlink()
-
-
-@pytest.mark.parametrize(
-    ("ids", "message"),
-    [
-        ([1] * 99 + [320], "holds the token id 320, and the model's ids run from 0 to 319"),
-        ([-100] + [1] * 99, "holds the token id -100"),
-        ([[1] * 99] * 2, "int64 values in the shape (2, 99)"),
-        ([1.0] * 99, "float64 values"),
-        ([1] * 32, "has 32 tokens to train on"),
-        (None, "not a whole .npy file"),
-    ],
-)
-def test_a_bad_token_file_is_refused(tmp_path, ids, message):
-    np.save(path := tmp_path / "a.npy", ids or [1] * 99)
-    if ids is None:
-        os.truncate(path, 500)
-    with pytest.raises(ConfigError) as caught:
-        corpus("--training.dataset", path)
-    assert str(path) in str(caught.value) and message in str(caught.value)
-
-
-def test_a_token_file_that_shrinks_stops_the_run(tmp_path):
-    np.save(path := tmp_path / "a.npy", [1] * 999)
-    data = corpus("--training.dataset", path)
-    os.truncate(path, 200)
-    with pytest.raises(RunError, match=r"a\.npy can no longer be read"):
-        run(data, 1)
-
-
-def test_masking_documents_in_token_files_needs_their_separator(tmp_path):
-    np.save(path := tmp_path / "a.npy", [1] * 99)
-    with pytest.raises(ConfigError, match=r"data\.separator_id"):
-        corpus("--model.document_masking --training.dataset", path)
-    assert (
-        corpus("--model.document_masking --data.separator_id 7 --training.dataset", path).separator
-        == 7
-    )
+    assert re.search(r"Tokenizing a.txt.* 2\d%", shown) and ("of 4 MB" in shown) != terminal
 
 
 def test_a_token_folder_and_a_position_of_format_1_stay_valid():

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 from data_helpers import corpus, documents, jsonl, packed, tokens_of, write
 
-from titanlite.data import records
+from titanlite.data import formats, records
+from titanlite.data.files import local_file
 from titanlite.errors import ConfigError
 
 # What readers that infer types, or split lines by Unicode's rules, get wrong.
@@ -34,6 +35,7 @@ COMPRESS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
+    ".lz4": lambda content: pa.compress(content, "lz4", asbytes=True),
     ".zst": lambda content: pa.compress(content, "zstd", asbytes=True),
 }
 
@@ -85,8 +87,7 @@ FORMATS = {
 
 
 def rows(path, **share):
-    file = records.File(str(path), 0, records.kind_of(path.name), lambda: path.open("rb"))
-    return list(records.read_rows(file, "text", **share))
+    return list(formats.read_rows(local_file(str(path)), "text", **share))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -141,19 +142,25 @@ def test_json_lines_may_be_empty_lack_the_field_or_carry_a_bom(tmp_path):
     assert rows(write(tmp_path / "a.jsonl", content)) == [None, None, "a", None, "b", None]
 
 
-def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
-    texts = random.Random(0).choices([*TEXTS, None], k=30)
-    for size in range(2, 40):
-        monkeypatch.setattr(records, "JSON_CHUNK_CHARS", size)
-        for name in filter(lambda name: ".json" in name, FORMATS):
-            assert rows(write(tmp_path / name, FORMATS[name](texts))) == texts
-        assert rows(write(tmp_path / "a.jsonl", b"\n\n".join([jsonl("a")] * 3))) == [
-            "a",
-            None,
-            None,
-        ] * 2 + ["a"]
-        with pytest.raises(ConfigError, match="line 31 is not valid"):
-            rows(write(tmp_path / "a.jsonl", jsonl(texts) + b'{"text": "cut\n' + jsonl(texts)))
+def test_json_records_may_be_spread_over_lines_in_any_way(tmp_path):
+    rng = random.Random(0)
+    for _ in range(40):
+        texts = rng.choices([*TEXTS, None], k=12)
+        parts = [
+            json.dumps({"m": {}, "text": text}, indent=rng.choice([None, 1])) for text in texts
+        ]
+        joined = "".join(part + rng.choice(["", " ", "\n", ",\n"]) for part in parts)
+        for content in (joined, f"[{joined}]"):
+            assert rows(write(tmp_path / "a.json", content)) == texts
+    with pytest.raises(ConfigError, match="line 13 is not valid"):
+        rows(write(tmp_path / "a.jsonl", jsonl(texts) + b'{"text": "cut\n' + jsonl(texts)))
+
+
+def test_a_zstd_file_may_have_a_long_window_and_several_frames(tmp_path):
+    content = jsonl(TEXTS)
+    # One stored block under a header that asks for 2**31 bytes, as `zstd --long=31` writes to a pipe.
+    frame = b"\x28\xb5\x2f\xfd\x00\xa8" + (len(content) << 3 | 1).to_bytes(3, "little") + content
+    assert rows(write(tmp_path / "a.jsonl.zst", frame * 2)) == TEXTS * 2
 
 
 BROKEN = [
@@ -176,7 +183,7 @@ BROKEN = [
     ),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
-    ("a.json", '["a"]\n["b"]\n', "line 1 is not valid JSON"),
+    ("a.json", '["a"]\n["b"]\n', "line 2 is not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n\n{"text": 5}\n', 'row 3 has 5 in "text", which is not text'),
     ("a.jsonl", '{"text": "\\ud83d"}\n', "row 1 has half of a \\u surrogate pair"),
     (
@@ -184,7 +191,8 @@ BROKEN = [
         "id,text\n1,a\n2,b, and c\n",
         "line 3 is not valid CSV (3 fields under a header of 2)",
     ),
-    ("a.csv", 'id,text\n1,"never closed\n2,b\n', "not valid CSV"),
+    ("a.csv", 'id,text\n1,"never closed\n2,b\n3,c\n', "line 2 is not valid CSV"),
+    ("a.json", '{"text": ' + "[" * 100_000, "cannot be read"),
     (
         "a.txt",
         "café".encode("cp1252") + b" au lait",
@@ -221,7 +229,6 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
 @pytest.mark.parametrize("name", ["a.txt", "lines.jsonl", "array.json", "commas.csv", "a.parquet"])
 def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_DOCUMENT_CHARS", 1000)
-    monkeypatch.setattr(records, "JSON_CHUNK_CHARS", 100)
     save = FORMATS.get(name, lambda texts: texts[0])
     assert rows(write(tmp_path / name, save(["a" * 980]))) == ["a" * 980]
     with pytest.raises(ConfigError, match=r"limit.*1,?000"):
@@ -267,7 +274,14 @@ def test_c4_presets_read_a_local_path(tmp_path):
         ("--training.dataset data/trian.txt", "Did you mean data/train.txt?"),
         ("--training.dataset c4_test", "Give its place in training.dataset_path"),
         ("--training.dataset data/train.txt --training.dataset_path data", "both give a place"),
-        ("--training.dataset data --data.split test", "are for Hub datasets"),
+        (
+            "--training.dataset data --data.split test",
+            "Set data.split to one that has files (train)",
+        ),
+        ("--training.dataset data --data.revision v1", "has no revision"),
+        ("--training.dataset data --data.subset en", 'no subset "en"'),
+        ("--training.dataset ~nobody-at-all/a", "matches no file"),
+        (f"--training.dataset ./{'a' * 5000}", "matches no file"),
     ],
 )
 def test_a_wrong_name_is_explained(tmp_path, monkeypatch, flags, message):

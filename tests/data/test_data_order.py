@@ -108,7 +108,9 @@ def test_each_epoch_has_each_sample_once_in_a_new_order(tmp_path):
 
 
 def test_the_table_and_the_batches_follow_the_weights(mixed, log):
-    batches, _ = run(opened(*mixed(5, 1, 2), "--training.steps 40"), 40)
+    data = opened(*mixed(5, 1, 2))
+    data.log_table(data.train_loader(global_batch_size=8, dp_rank=0, dp_size=1), 40)
+    batches, _ = run(data, 40)
     assert np.bincount(batches[..., 0].ravel() // 100_000).tolist() == [200, 40, 80]
     assert [line.split()[1:] for line in log.messages] == [
         ["share", "documents", "blank", "tokens", "epochs"],
@@ -116,6 +118,18 @@ def test_the_table_and_the_batches_follow_the_weights(mixed, log):
         ["12.5%", "-", "-", "225", "5.71"],
         ["25.0%", "-", "-", "9,601", "0.27"],
     ]
+
+
+def test_the_epochs_after_a_change_of_mixture_are_those_that_the_run_makes(mixed, log):
+    head, state = run(opened(*mixed(9, 1)), 40)
+    data = opened(*mixed(1, 3, 2), "--data.allow_changes")
+    tail, _ = run(data, 20, state=state)
+    given = np.bincount(np.concatenate([head, tail])[..., 0].ravel() // 100_000)
+    loader = data.train_loader(global_batch_size=8, dp_rank=0, dp_size=1)
+    loader.load_state_dict(state)
+    data.log_table(loader, 20)
+    shown = [float(line.split()[-1]) for line in log.messages[-3:]]
+    assert shown == pytest.approx(given / [50, 7, 300], abs=0.005)
 
 
 def test_each_source_has_its_own_text_column(tmp_path):

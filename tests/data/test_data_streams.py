@@ -29,7 +29,8 @@ from data_helpers import (
 from harness import TINY, metrics, titanlite
 from hub_server import Hub
 
-from titanlite.data import hub as client
+from titanlite import storage
+from titanlite.data import files as data_files
 from titanlite.data import stream
 from titanlite.errors import ConfigError, RunError
 
@@ -68,7 +69,7 @@ def server(tmp_path_factory):
         patch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
         patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-        patch.setattr(client, "FIRST_WAIT_SECONDS", 0)
+        patch.setattr(storage, "FIRST_WAIT_SECONDS", 0)
         patch.setattr(stream, "BLOCK_ROWS", 4)
         yield hub
         hub.shutdown()
@@ -189,7 +190,7 @@ def test_a_batch_is_not_filled_with_copies_of_few_documents(hub):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_failing_connection_loses_and_repeats_nothing(hub, monkeypatch, log, kind):
-    monkeypatch.setattr(client, "READ_BYTES", 256)
+    monkeypatch.setattr(data_files, "REMOTE_READ_BYTES", 256)
     repo = publish(hub, documents(200), 2, kind)
     flags = "--data.lanes 2 --data.prefetch 0 --data.retries 2 --training.dataset", repo
     expected, _ = run(corpus(*flags), 20)
@@ -223,7 +224,7 @@ def test_closing_ends_a_wait_to_retry(hub, monkeypatch):
     loader = corpus("--training.dataset", publish(hub, documents(20), 1)).train_loader(
         global_batch_size=1, dp_rank=0, dp_size=1
     )
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 999)
+    monkeypatch.setattr(storage, "FIRST_WAIT_SECONDS", 999)
     failed = threading.Event()
     hub.faults = itertools.chain([None], (failed.set() or 503 for _ in itertools.count()))
     while not failed.wait(0.05):

@@ -50,6 +50,7 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
         "training.local_batch_size",
         "model.document_masking",
         "data.separator_id",
+        "data.token_dtype",
     ]
     if not given.keys() & {*_PLACES, "validation.dataset", "validation.dataset_path"}:
         kept += [*_PLACES, "data.", "validation."]

@@ -1,5 +1,6 @@
-"""`titanlite tokenize`: fill the token cache ahead of a run, write a token folder, or train a vocabulary."""
+"""Runs `titanlite tokenize`, which prepares tokens ahead of a run, or trains a vocabulary."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,61 +8,80 @@ from titanlite.cli import command_parser, with_model
 from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
 from titanlite.log import logger
+from titanlite.storage import is_url
+
+DEFAULT_VOCAB_SIZE = 32_000
+MAX_VOCAB_SIZE = 1_000_000
 
 
 def main(argv: list[str]) -> None:
     parser = command_parser("tokenize")
     what = parser.add_mutually_exclusive_group()
-    what.add_argument(
-        "--out", type=Path, metavar="FOLDER", help="also write the tokens here, to use as a dataset"
-    )
-    what.add_argument(
-        "--train-vocab", type=Path, metavar="FILE", help="train a SentencePiece .model instead"
-    )
+    what.add_argument("--out", metavar="FOLDER", help="also write the tokens here, as a dataset")
+    what.add_argument("--train-vocab", metavar="FILE", help="train a SentencePiece .model instead")
     parser.add_argument(
-        "--vocab-size", type=int, metavar="N", help="that vocabulary's size (default 32000)"
+        "--vocab-size",
+        type=int,
+        metavar="N",
+        help=f"that vocabulary's size (default {DEFAULT_VOCAB_SIZE})",
     )
     options, flags = parser.parse_known_args(argv)
-    if options.vocab_size is not None and not options.train_vocab:
+    if options.vocab_size is not None and options.train_vocab is None:
         raise ConfigError(
-            "--vocab-size is the size of a new vocabulary. Add --train-vocab FILE.model, or remove it."
+            "--vocab-size is the size of a new vocabulary. Add --train-vocab FILE.model, or remove "
+            "it."
         )
     config = load_config(flags)
-    try:
-        if options.train_vocab:
-            _train(
-                config,
-                options.train_vocab,
-                32_000 if options.vocab_size is None else options.vocab_size,
-            )
-        else:
-            _tokenize(with_model(config)[0], options.out)
-    except OSError as error:
+    if options.train_vocab is not None:
+        size = DEFAULT_VOCAB_SIZE if options.vocab_size is None else options.vocab_size
+        _train(config, _output(options.train_vocab, "--train-vocab"), size)
+    else:
+        out = None if options.out is None else _output(options.out, "--out")
+        _tokenize(with_model(config)[0], out)
+
+
+def _output(name: str, flag: str) -> Path:
+    """Return the path that a flag names. One that cannot be written is refused before any work."""
+    if not name or is_url(name):
+        raise ConfigError(f'{flag} "{name}" must be a local path. Copy the result afterwards.')
+    path = Path(os.path.expanduser(name))
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    is_file = nearest == path and os.path.isfile(path)  # each flag has its own words for that
+    if not is_file and not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
         raise ConfigError(
-            f"The output cannot be written ({error}). Choose another place."
-        ) from None
+            f"{flag} {path} cannot be written, since {nearest} is not a folder that you can write "
+            "to. Choose another place."
+        )
+    return path
 
 
 def _train(config: Config, path: Path, size: int) -> None:
+    from titanlite.data.cache import publishing
     from titanlite.data.vocabulary import train_vocabulary
 
-    if (
-        path.exists() or path.suffix.lower() != ".model"
-    ):  # a model is useless without the vocabulary it learnt
+    # Nothing is overwritten, since a model is useless without the vocabulary that it learnt.
+    if path.exists() or path.suffix.lower() != ".model":
         raise ConfigError(f"--train-vocab {path} must name a .model file that does not exist yet.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not 0 < size <= MAX_VOCAB_SIZE:
+        raise ConfigError(f"--vocab-size {size} must be from 1 to {MAX_VOCAB_SIZE:,}.")
     logger.info("Training a vocabulary of %s pieces.", f"{size:,}")
-    path.write_bytes(train_vocabulary(config, size))
+    model = train_vocabulary(config, size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with publishing(path) as file:
+        file.write(model)
     print(f"Wrote {path}. Train with --model.tokenizer_path {path} --model.vocab_size {size}")
 
 
 def _tokenize(config: Config, out: Path | None) -> None:
     from titanlite.data import load_tokenizer, open_data
-    from titanlite.data.folder import write_folder
+    from titanlite.data.folder import check_is_free, write_folder
     from titanlite.data.tokens import Tokens
 
-    if out and out.exists() and any(out.iterdir()):
-        raise ConfigError(f"--out {out} is not empty. Name a new folder.")
+    one_source = "--out writes one source of text, from files. Name it with --training.dataset."
+    if out:
+        check_is_free(out)
+        if len(config.data.sources) > 1:
+            raise ConfigError(one_source)
     if source := config.checkpoint.initial_load_path:  # a checkpoint keeps the ids that it learnt
         from titanlite.huggingface.pretrained import open_pretrained
 
@@ -69,19 +89,16 @@ def _tokenize(config: Config, out: Path | None) -> None:
     else:
         tokenizer = load_tokenizer(config.model.tokenizer)
     # Tokens do not depend on the model or the sequence length, which training checks them against.
-    any_length = {
-        "training.seq_len": 1,
-        "validation.seq_len": config.validation.seq_len or config.training.seq_len,
-    }
-    corpus = open_data(config.replace(dict(any_length)), tokenizer, vocab_size=sys.maxsize)
+    seq_len = config.validation.seq_len or config.training.seq_len
+    any_length = config.replace({"training.seq_len": 1, "validation.seq_len": seq_len})
+    corpus = open_data(any_length, tokenizer, vocab_size=sys.maxsize)
     print(*corpus.table(), sep="\n")
     if out:
-        part, *others = corpus.parts
-        if others or not isinstance(part.content, Tokens) or part.counts is None:
-            raise ConfigError(
-                "--out writes one source of local text. Name it with --training.dataset."
-            )
-        write_folder(out, part.content.shards, part.counts, tokenizer)
+        (part,) = corpus.parts
+        if not isinstance(part.content, Tokens) or not part.tokenizer or not part.counts:
+            raise ConfigError(one_source)
+        write_folder(out, part.content.shards, part.counts, part.tokenizer)
         print(
-            f"Wrote {out}. Train with --training.dataset {out} --model.tokenizer_path {config.model.tokenizer}"
+            f"Wrote {out}. Train with --training.dataset {out} --model.tokenizer_path "
+            f"{config.model.tokenizer}"
         )

@@ -1,10 +1,10 @@
-"""The [data] and [validation] sections."""
+"""Declares the keys of the [data] and [validation] sections."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from titanlite.config.section import Section, positive_or
+from titanlite.config.section import Folder, Section, positive_or
 
 
 class Source(Section):
@@ -17,9 +17,9 @@ class Source(Section):
     text_column: str | None = None
     """Unset: data.text_column."""
     subset: str | None = None
-    """A Hub dataset's subset."""
+    """A subset that the dataset's card declares."""
     split: str | None = None
-    """A Hub dataset's split. Unset: train."""
+    """A split of a Hub dataset or of a folder. Unset: train."""
     revision: str | None = None
     """A Hub dataset's branch, tag or commit."""
 
@@ -28,30 +28,38 @@ class Data(Section):
     """How the training data is read and ordered."""
 
     sources: list[Source] = Field(default_factory=list)
-    """A weighted mixture, in place of training.dataset: tables with path, weight, text_column, subset, split and
-    revision."""
+    """A weighted mixture, in place of training.dataset."""
     text_column: str = "text"
-    """The column or field that holds a document."""
+    """The column or field that holds a document, as text or as a list of token ids. If there is no
+    column "text", "input_ids" is read."""
     subset: str | None = None
-    """The subset of training.dataset, if that is on the Hub."""
+    """The subset of training.dataset, if its card declares any."""
     split: str | None = None
-    """Its split. Unset: train."""
+    """Its split, on the Hub or in a folder. Unset: train."""
     revision: str | None = None
-    """Its branch, tag or commit."""
+    """Its branch, tag or commit on the Hub."""
     shuffle: bool = True
     """Visit the samples in a new random order every epoch."""
+    token_dtype: (
+        Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None
+    ) = None
+    """The type of the ids in token files that have no header, as nanoGPT's and OLMo's have not."""
     separator_id: NonNegativeInt | None = None
-    """The id that ends each document in .npy token files. Only model.document_masking needs it."""
+    """The id that ends each document in token files. model.document_masking needs it for files
+    that have no index or rows."""
     allow_changes: bool = False
-    """Resume although the sources, their weights, the tokenizer, seq_len or the seed differ from the checkpoint's."""
-    cache_folder: str | None = None
+    """Resume although the sources, their weights, the tokenizer, seq_len or the seed differ from
+    the checkpoint's."""
+    cache_folder: Folder | None = None
     """Where tokenized text is kept. Unset: titanlite under $XDG_CACHE_HOME or ~/.cache."""
     prefetch: NonNegativeInt = 4
-    """Batches that a background thread keeps ready; 0 reads each on demand."""
+    """Batches that a background thread keeps ready; 0 makes each on demand."""
     lanes: PositiveInt = 32
-    """The most readers that share a streamed dataset. It sets the order, whatever the number of ranks."""
+    """The most readers that share a streamed dataset. It sets the order, whatever the number of
+    ranks."""
     retries: NonNegativeInt = 8
-    """How often a failed read of a streamed file is tried again; 8 waits about a minute in all."""
+    """How often a failed read from the Hub or a URL is tried again; 8 waits about a minute in
+    all."""
 
 
 class Validation(Section):
@@ -60,17 +68,19 @@ class Validation(Section):
     enable: bool = False
     """Validate every freq steps, and after the last."""
     dataset: str | None = None
-    """Whatever training.dataset takes. Unset: the held-out fraction, or the validation part of sample or c4."""
+    """Whatever training.dataset takes. Unset: the held-out fraction, or the validation part of
+    sample or c4."""
     dataset_path: str | None = None
     """Where a named dataset such as c4_validation lies."""
     text_column: str | None = None
     """Unset: data.text_column."""
     subset: str | None = None
-    """A Hub dataset's subset. Unset: data.subset, if training reads the same dataset."""
+    """The dataset's subset. Unset: data.subset, if training reads the same dataset."""
     split: str | None = None
-    """A Hub dataset's split. Unset: validation."""
+    """A split of a Hub dataset or of a folder. Unset: validation."""
     revision: str | None = None
-    """A Hub dataset's branch, tag or commit. Unset: data.revision, if training reads the same dataset."""
+    """A Hub dataset's branch, tag or commit. Unset: data.revision, if training reads the same
+    dataset."""
     fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of each training source that is held out, whether or not validation is enabled."""
     freq: PositiveInt = 10
@@ -84,6 +94,7 @@ class Validation(Section):
     seq_len: PositiveInt | None = None
     """Unset: training.seq_len."""
     generate_samples: NonNegativeInt = 0
-    """How many continuations of the prompt to log at each validation; without validation, after the last step."""
+    """How many continuations of the prompt to log at each validation; without validation,
+    after the last step."""
     prompt: str = ""
     """The text that those samples continue."""

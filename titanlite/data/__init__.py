@@ -1,4 +1,13 @@
-"""From the user's files to batches whose order depends on the config alone. Nothing here imports torch."""
+"""Turns the user's files into batches, whose order depends on the config alone.
+
+Nothing here imports torch. The data passes through these modules:
+- sources.py reads the config. listing.py, splits.py and selection.py choose each source's files,
+  and files.py reads ranges of them, from a disk or a URL.
+- formats.py lists the file formats, and is where a new one is added.
+- opening.py makes a source an array of ids (tokens.py): text by tokenizing.py, and token files by
+  shards.py. A Hub dataset becomes a stream (stream.py).
+- loader.py and validation.py cut the ids into batches, in the order of order.py. state.py resumes.
+"""
 
 from titanlite.data.batch import Batch, make_batch
 from titanlite.data.corpus import Corpus, open_data, open_validation

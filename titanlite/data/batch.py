@@ -19,17 +19,21 @@ class Batch(NamedTuple):
     positions: np.ndarray  # a token's distance from the start of its sequence or document
 
 
-def make_batch(rows: np.ndarray, separator: int | None = None) -> Batch:
+def make_batch(
+    rows: np.ndarray, separator: int | None = None, *, ends: np.ndarray | None = None
+) -> Batch:
     """Shift rows of seq_len + 1 ids into a batch. An id of -1 is padding.
 
-    With a `separator`, each document is trained as if it stood alone: positions restart after
-    that id, and it carries no loss, since nothing in a document predicts the next one.
+    A document ends at each `separator`, or else wherever `ends`, of the rows' shape, is true. Each
+    is then trained as if it stood alone: positions restart after its last token, which carries no
+    loss, since nothing in a document predicts the next one.
     """
     inputs, labels = np.maximum(rows[:, :-1], 0), rows[:, 1:]
     positions = np.tile(np.arange(inputs.shape[1]), (len(rows), 1))
     if separator is not None:
-        ends = rows[:, :-1] == separator
-        starts = np.where(np.roll(ends, 1, axis=1), positions, 0)
+        ends = rows == separator
+    if ends is not None:
+        starts = np.where(np.roll(ends[:, :-1], 1, axis=1), positions, 0)
         positions -= np.maximum.accumulate(starts, axis=1)
-        labels = np.where(ends, IGNORE, labels)
+        labels = np.where(ends[:, :-1], IGNORE, labels)
     return Batch(inputs, labels, positions)

@@ -1,33 +1,25 @@
-"""The Hugging Face Hub: which files a dataset has, and reading one through dropped connections."""
+"""Asks the Hugging Face Hub which files a dataset has, and reads them by ranges."""
 
 import contextlib
-import io
 import logging
+import os
 import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from titanlite.data.prefetch import pause
-from titanlite.errors import ConfigError, RunError
-from titanlite.log import logger
-
-READ_BYTES = 4 << 20
-FIRST_WAIT_SECONDS = 0.5
+from titanlite.data.files import File, retrying
+from titanlite.errors import ConfigError
 
 
 def could_be_id(name: str) -> bool:
-    """A name under an existing folder is a mistyped path, and is not sent to the Hub."""
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
-        and not Path(name.partition("/")[0]).exists()
-    )
+    """Tell whether a name may be a Hub id. One under an existing folder is a mistyped path."""
+    is_well_formed = bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+    return is_well_formed and not os.path.lexists(name.partition("/")[0])
 
 
 @contextlib.contextmanager
 def asking(what: str) -> Iterator[None]:
-    """Quiet, and with one kind of error: the classes that the clients raise differ from release to release."""
+    """Keep the Hub's clients quiet, and turn their many kinds of error into one that we word."""
     from huggingface_hub import utils
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -36,8 +28,9 @@ def asking(what: str) -> Iterator[None]:
             yield
     except Exception as error:
         raise ConfigError(
-            f"{what} is not a local path, and the Hugging Face Hub did not supply it: {' '.join(str(error).split())} "
-            "Check the name and the connection; a gated or private repository needs `hf auth login`."
+            f"{what} is not a local path, and the Hugging Face Hub did not supply it: "
+            f"{' '.join(str(error).split())} Check the name and the connection; a gated or private "
+            "repository needs `hf auth login`."
         ) from None
 
 
@@ -51,7 +44,7 @@ def dataset_commit(repo: str, revision: str | None) -> str:
 def dataset_files(
     repo: str, commit: str, subset: str | None, split: str
 ) -> list[tuple[str, int, str]]:
-    """The name, size and content id of each file. `datasets` knows how a repository declares subsets and splits."""
+    """Return each file's name, size and content id. `datasets` knows the subsets and splits."""
     import datasets
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
@@ -76,64 +69,23 @@ def dataset_files(
     return [(name, found[name].size, found[name].blob_id) for name in sorted(names)]
 
 
-def open_dataset_file(
-    repo: str, commit: str, name: str, size: int, retries: int
-) -> io.BufferedReader:
+def dataset_file(
+    repo: str, commit: str, name: str, size: int, content_id: str, retries: int
+) -> File:
     from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, get_session
 
-    url = hf_hub_url(repo, name, repo_type="dataset", revision=commit)
-    return io.BufferedReader(_RemoteFile(url, size, retries), READ_BYTES)
+    url, shown = hf_hub_url(repo, name, repo_type="dataset", revision=commit), f"{repo}/{name}"
 
+    def request(offset: int, count: int) -> bytes:
+        wanted = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(url, headers=build_hf_headers() | wanted, timeout=30)
+        status, content = response.status_code, response.content
+        if status not in (200, 206) or len(content) != count:
+            raise OSError(f"HTTP {status} with {len(content):,} bytes, for {count:,} asked")
+        return content
 
-class _RemoteFile(io.RawIOBase):
-    """Each read is one range request that arrives whole or is repeated, so the parser above never sees a fault."""
+    def fetch(offset: int, count: int) -> bytes:
+        return retrying(lambda: request(offset, count), f"Reading {shown}", retries)
 
-    def __init__(self, url: str, size: int, retries: int) -> None:
-        self._url, self._size, self._retries, self._at = url, size, retries, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._size - self._at, 8 * READ_BYTES))
-        if count:
-            buffer[:count] = self._fetch(count)
-            self._at += count
-        return count
-
-    def _fetch(self, count: int) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, get_session
-
-        headers = build_hf_headers() | {
-            "Range": f"bytes={self._at}-{self._at + count - 1}",
-            "Accept-Encoding": "identity",
-        }
-        pause()
-        for attempt in range(self._retries + 1):
-            try:
-                response = get_session().get(self._url, headers=headers, timeout=30)
-                if response.status_code in (200, 206) and len(response.content) == count:
-                    return response.content
-                fault = f"HTTP {response.status_code} with {len(response.content):,} bytes, for {count:,} asked"
-            except Exception as error:  # requests or httpx, by the release of huggingface_hub
-                fault = f"{type(error).__name__}: {error}"
-            if attempt < self._retries:
-                logger.warning(
-                    "Reading %s failed (%s). Retry %d of %d.",
-                    self._url,
-                    fault,
-                    attempt + 1,
-                    self._retries,
-                )
-                pause(FIRST_WAIT_SECONDS * 2 ** min(attempt, 5))
-        raise RunError(
-            f"{self._url} could not be read after data.retries = {self._retries} retries ({fault}). "
-            "Check the connection and your access to the dataset, then resume."
-        )
+    return File(shown, size, content_id, fetch, identity=f"{shown}@{commit}")

@@ -1,36 +1,30 @@
-"""The training batches. Row `r` of step `n` is the same on any number of ranks, and a rank reads only its own rows."""
+"""Yields the training batches of one rank.
+
+Row `r` of step `n` is the same on any number of ranks, and a rank reads only its own rows. Which
+tokens a row holds is worked out by the pure functions of order.py, so the reads of the coming steps
+are known in advance, and slow ones run in threads.
+"""
 
 import copy
-import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
 from titanlite.config import Config
 from titanlite.data.batch import Batch, make_batch
-from titanlite.data.cache import Counts
+from titanlite.data.opening import OpenedSource
 from titanlite.data.order import Mixture, mix, visit
-from titanlite.data.prefetch import Prefetcher
+from titanlite.data.prefetch import THREADS, Prefetcher, in_threads
 from titanlite.data.state import FORMAT, State, resume
 from titanlite.data.stream import Lane, Place, Stream
 from titanlite.data.tokens import Tokens
 from titanlite.errors import ConfigError
 
-Step = tuple[Batch, list[dict[str, Place]]]  # a batch, and each source's lanes after it
-
-
-@dataclasses.dataclass(frozen=True)
-class OpenedSource:
-    """A source that is ready to be read."""
-
-    name: str
-    weight: float
-    content: Tokens | Stream
-    tokenizer: str | None
-    """The fingerprint of the one that made its ids; unknown for .npy files."""
-    separator: int | None
-    counts: Counts | None = None
+Places = list[dict[str, Place]]  # of each source's lanes
+Step = tuple[Batch, Places]
+Unshifted = tuple[np.ndarray, np.ndarray | None, Places]  # rows, their documents' ends, places
 
 
 class Loader:
@@ -41,19 +35,18 @@ class Loader:
         global_batch_size: int,
         dp_rank: int,
         dp_size: int,
-        separator: int | None,
     ):
         if global_batch_size % dp_size:
             raise ConfigError(
-                f"training.global_batch_size = {global_batch_size} is not a multiple of the {dp_size} data-parallel "
-                "ranks. Make it one."
+                f"training.global_batch_size = {global_batch_size} is not a multiple of the "
+                f"{dp_size} data-parallel ranks. Make it one."
             )
-        self._parts, self._config, self.global_batch = parts, config, global_batch_size
-        self._boundary = separator if config.model.document_masking else None
-        self._rows = range(
-            dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size
-        )
-        self._steps: Iterator[Step] | Prefetcher[Step] | None = None
+        self.global_batch, self._parts, self._settings = global_batch_size, parts, config.data
+        self._masking = config.model.document_masking
+        self._mixture = Mixture([part.weight for part in parts])
+        local_batch = global_batch_size // dp_size
+        self._rows = range(dp_rank * local_batch, (dp_rank + 1) * local_batch)
+        self._steps: Generator[Step, None, None] | Prefetcher[Step] | None = None
         self._state: State = {
             "format": FORMAT,
             "samples": 0,
@@ -71,7 +64,7 @@ class Loader:
 
     def __next__(self) -> Batch:
         if self._steps is None:
-            steps, depth = self._read_steps(self.state_dict()), self._config.data.prefetch
+            steps, depth = self._read_steps(self.state_dict()), self._settings.prefetch
             self._steps = Prefetcher(steps, depth) if depth else steps
         batch, places = next(self._steps)  # type: ignore[arg-type]
         self._state["samples"] += self.global_batch
@@ -80,77 +73,99 @@ class Loader:
         return batch
 
     def state_dict(self) -> State:
-        """The position after the last batch returned, whatever has been prefetched."""
+        """Return the position after the last batch returned, whatever has been prefetched."""
         return copy.deepcopy(self._state)
 
     def load_state_dict(self, state: State) -> None:
         if self._steps is not None:
             raise RuntimeError("A position must be loaded before the first batch.")
-        self._state = resume(state, self._state, self.global_batch, self._config.data.allow_changes)
+        self._state = resume(state, self._state, self.global_batch, self._settings.allow_changes)
+
+    def samples_after(self, steps: int) -> list[int]:
+        """Return how many samples each source will have given in all, after so many more steps."""
+        counts = self._mixture.counts(self._state["samples"] + steps * self.global_batch)
+        return [each["start"] + n for each, n in zip(self._state["sources"], counts, strict=True)]
 
     def close(self) -> None:
-        if isinstance(self._steps, Prefetcher):
+        if self._steps is not None:
             self._steps.close()
-        self._steps = iter(())
+        self._steps = (step for step in list[Step]())
 
-    def _read_steps(self, state: State) -> Iterator[Step]:
-        size, seq_len, seed = (
-            self.global_batch,
-            self._config.training.seq_len,
-            self._config.debug.seed,
-        )
-        mixture, sources = Mixture([part.weight for part in self._parts]), state["sources"]
-        # A source's order follows its content, so it survives a change to the other sources or to its path.
+    def _read_steps(self, state: State) -> Generator[Step, None, None]:
+        contents = [part.content for part in self._parts]
+        slow = any(isinstance(each, Tokens) and each.is_slow for each in contents)
+        for done in in_threads(self._tasks(state), THREADS if slow else 0):
+            if done is not None:
+                rows, ends, places = done
+                yield make_batch(rows, ends=ends), places
+
+    def _tasks(self, state: State) -> Iterator[Callable[[], Unshifted | None]]:
+        """Yield a task for each row of each step, and after them one that returns the step."""
+        size, seq_len, sources = self.global_batch, state["training.seq_len"], state["sources"]
+        # A source's order follows its content, so it survives a change to its path or to the rest.
         keys = [
-            mix(mix(0, seed), int(each["fingerprint"], 16)) if state["data.shuffle"] else None
+            mix(mix(0, state["debug.seed"]), int(each["order"], 16))
+            if state["data.shuffle"]
+            else None
             for each in sources
         ]
+        lanes, visited_rows = self._open_lanes(sources, keys)
+        other_row = np.empty(seq_len + 1, np.int64)
+        for first in itertools.count(state["samples"], size):
+            rows = np.empty((len(self._rows), seq_len + 1), np.int64)
+            ends = np.zeros(rows.shape, bool) if self._masking else None
+            # A mixture repeats with a short period. If every step began at the same point of it,
+            # a stream could get the same rows each time, and some of its lanes none.
+            turn = mix(0, first) if any(lanes) else 0
+            for row in visited_rows:
+                index, number = self._mixture.locate(first + (row + turn) % size)
+                part, source = self._parts[index], sources[index]
+                at, is_own, start = row - self._rows.start, row in self._rows, 0
+                if isinstance(part.content, Tokens):
+                    windows = (len(part.content) - 1) // seq_len
+                    start = visit(source["start"] + number, windows, keys[index]) * seq_len
+                elif lane := lanes[index].get(row * source["lanes"] // size):
+                    lane.read(rows[at] if is_own else other_row)
+                if is_own:
+                    own_ends = None if ends is None else ends[at]
+                    yield functools.partial(part.fill, start, rows[at], own_ends)
+            places = [{str(number): lane.place for number, lane in own.items()} for own in lanes]
+            yield functools.partial(tuple, (rows, ends, places))  # type: ignore[misc]
+
+    def _open_lanes(
+        self, sources: list[State], keys: list[int | None]
+    ) -> tuple[list[dict[int, Lane]], range]:
+        """Return the lanes of each source that fill this rank's rows, and all of those lanes' rows.
+
+        A lane that spans several ranks is read in full by each of them.
+        """
         lanes: list[dict[int, Lane]] = [{} for _ in sources]
         low, high = self._rows.start, self._rows.stop
         for part, source, key, own in zip(self._parts, sources, keys, lanes, strict=True):
             if isinstance(part.content, Stream):
-                width = size // source["lanes"]
+                width = self.global_batch // source["lanes"]
                 for lane in range(self._rows.start // width, -(-self._rows.stop // width)):
-                    own[lane] = Lane(
-                        part.content, lane, source["lanes"], key, source["places"][str(lane)]
-                    )
+                    place = source["places"][str(lane)]
+                    own[lane] = Lane(part.content, lane, source["lanes"], key, place)
                     low, high = min(low, lane * width), max(high, (lane + 1) * width)
-        first, others = state["samples"], np.empty(seq_len + 1, np.int64)
-        while True:
-            batch = np.empty((len(self._rows), seq_len + 1), np.int64)
-            # A mixture is periodic. Unturned, it could give a stream the same rows at every step, and starve a lane.
-            turn = mix(0, first) if any(lanes) else 0
-            for row in range(low, high):
-                index, number = mixture.locate(first + (row + turn) % size)
-                content = self._parts[index].content
-                out = batch[row - self._rows.start] if row in self._rows else others
-                if isinstance(content, Stream):
-                    # A lane that spans several ranks is read in full by each of them.
-                    if reader := lanes[index].get(row * sources[index]["lanes"] // size):
-                        reader.read(out)
-                elif row in self._rows:
-                    window = visit(
-                        sources[index]["start"] + number, (len(content) - 1) // seq_len, keys[index]
-                    )
-                    content.read(window * seq_len, out)
-            yield (
-                make_batch(batch, self._boundary),
-                [{str(lane): reader.place for lane, reader in own.items()} for own in lanes],
-            )
-            first += size
+        return lanes, range(low, high)
 
 
 def _first_position(part: OpenedSource, most_lanes: int, global_batch_size: int) -> State:
-    lanes = 0
-    if isinstance(part.content, Stream):
-        # More lanes than documents would fill a batch with copies. Unequal numbers of rows would split the epochs.
-        most_lanes = sum(
-            1
-            for _ in itertools.islice(part.content.documents(), min(most_lanes, global_batch_size))
-        )
+    content, lanes = part.content, 0
+    if isinstance(content, Stream):
+        # More lanes than documents would fill a batch with copies. Lanes with unequal numbers of
+        # rows would not end an epoch together.
+        documents = itertools.islice(content.documents(), min(most_lanes, global_batch_size))
+        most_lanes = sum(1 for _ in documents)
         lanes = max(n for n in range(1, most_lanes + 1) if global_batch_size % n == 0)
-    source = {"name": part.name, "fingerprint": part.content.fingerprint, "weight": part.weight}
-    return source | {
+    return {
+        "name": part.name,
+        "fingerprint": content.fingerprint,
+        "storage": content.storage if isinstance(content, Tokens) else None,
+        "ids": part.ids_digest,
+        "order": part.ids_digest,
+        "weight": part.weight,
         "start": 0,
         "lanes": lanes,
         "places": {str(lane): [0, 0, 0] for lane in range(lanes)},

@@ -1,6 +1,7 @@
-"""The order of the data, as pure functions of integers, so that no position needs a replay to be reached.
+"""Defines the order of the data as pure functions of integers, so that resuming replays nothing.
 
-Checkpoints depend on these results. They use no random number library, whose sequences may change between releases.
+Checkpoints depend on these results. They use no random number library, whose sequences may change
+between releases.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ def digest(*parts: object) -> str:
 
 
 def mix(key: int, value: int) -> int:
-    """A 64-bit hash of two integers, with SplitMix64's constants."""
+    """Hash two integers to 64 bits, with SplitMix64's constants."""
     x = (key + (value + 1) * 0x9E3779B97F4A7C15) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
@@ -25,7 +26,10 @@ def mix(key: int, value: int) -> int:
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """Entry `index` of a shuffle of range(size): a Feistel network on the next square, repeated until it lands."""
+    """Return entry `index` of a shuffle of range(size).
+
+    A Feistel network shuffles the next square number, and is repeated until it lands in the range.
+    """
     side = math.isqrt(size - 1) + 1
     while True:
         left, right = divmod(index, side)
@@ -37,24 +41,27 @@ def permute(index: int, size: int, key: int) -> int:
 
 
 def visit(number: int, size: int, key: int | None) -> int:
-    """Which of `size` items comes at this place in an endless run of epochs. Without a key they come in order."""
+    """Return which of `size` items has this place in endless epochs, which a key shuffles."""
     epoch, index = divmod(number, size)
     return index if key is None else permute(index, size, mix(key, epoch))
 
 
 def deal(entry: int, lane: int, lanes: int, files: int) -> tuple[int, int, int, int]:
-    """What a lane reads as its `entry`-th: the epoch, the file's place in it, and which of how many parts."""
+    """Return what a lane of a stream reads as its `entry`-th file.
+
+    That is the epoch, the file's place in that epoch, and which of how many parts of the file.
+    """
     whole, left_over = divmod(files, lanes)
     epoch, turn = divmod(entry, whole + left_over)
-    seat = (lane + epoch) % lanes  # so that no lane is left with the short or empty files for ever
+    slot = (lane + epoch) % lanes  # so that no lane is left with the short or empty files for ever
     if turn < whole:
-        return epoch, turn * lanes + seat, 0, 1
-    extra = (turn + seat) % left_over
-    return epoch, whole * lanes + extra, (seat + extra) % lanes, lanes
+        return epoch, turn * lanes + slot, 0, 1
+    extra = (turn + slot) % left_over
+    return epoch, whole * lanes + extra, (slot + extra) % lanes, lanes
 
 
 class Mixture:
-    """Interleaves sources evenly. Each takes its exact share, rounded, of the places that earlier ones left over."""
+    """Interleaves sources evenly. Each takes its share of the places that earlier ones left."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -63,7 +70,7 @@ class Mixture:
         ]
 
     def counts(self, samples: int) -> list[int]:
-        """How many of the first `samples` come from each source."""
+        """Return how many of the first `samples` come from each source."""
         counts = []
         for part, whole in self._shares:
             counts.append((samples * part + whole // 2) // whole)
@@ -71,7 +78,7 @@ class Mixture:
         return counts
 
     def locate(self, number: int) -> tuple[int, int]:
-        """The source of a sample, and how many that source gave before it."""
+        """Return the source of a sample, and how many that source gave before it."""
         for source, (part, whole) in enumerate(self._shares):
             before, remainder = divmod(number * part + whole // 2, whole)
             if remainder + part >= whole:

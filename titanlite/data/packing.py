@@ -1,10 +1,15 @@
-"""Documents to one run of tokens: BOS where the tokenizer has one of its own, the text, then EOS."""
+"""Turns documents into one run of tokens, each between the tokenizer's start and end ids.
+
+A long document is tokenized in pieces. Whole, it would use one core, and a tokenizer.json needs
+over 100 bytes of memory for each character. It is cut only where that changes no id.
+"""
 
 import itertools
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +17,15 @@ from titanlite.data.tokenizer import Ids, Tokenizer
 
 PIECE_CHARS = 1 << 16
 BATCH_CHARS = 1 << 20
-_GAP = re.compile(r"(?<=\S)(?: |\n+)(?=\S)")
+CONTEXT_CHARS = 384  # a multiple of the usual groups in a long run, of 3 digits or 2**n dashes
+_WORD_END = re.compile(r"(?<=\S)\s")
 
-Piece = tuple[str, bool, bool]  # text, and whether it starts and ends its document
+
+class _Piece(NamedTuple):
+    text: str
+    repeated: int  # how many of its first tokens only repeat the end of the piece before
+    is_first: bool
+    is_last: bool
 
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype:
@@ -30,61 +41,80 @@ def pack_in_batches(
     documents: Iterable[str],
     on_batch: Callable[[float], None] = lambda _: None,
 ) -> Iterator[np.ndarray]:
-    """The same tokens in bounded memory. `on_batch` hears what share of the text read so far has been passed on."""
-    with ThreadPoolExecutor(
-        2
-    ) as pool:  # two batches at once keep the cores busy while Python reads
+    """Yield the tokens of `pack`, in bounded memory.
+
+    `on_batch` is told what share of the text that has been read has gone to the tokenizer.
+    """
+    # Two batches at once keep the cores busy while Python reads.
+    with ThreadPoolExecutor(2) as pool:
         pending: deque[Future[np.ndarray]] = deque()
         batch, cost, read, passed = [], 0, 0, 0
         for text in documents:
             read += len(text)
             for piece in _pieces(tokenizer, text):
                 batch.append(piece)
-                passed += len(piece[0])
-                cost += len(piece[0]) + 64  # a short document costs more than its length
+                passed += len(piece.text)
+                cost += len(piece.text) + 64  # a short document costs more than its length
                 if cost >= BATCH_CHARS:
                     pending.append(pool.submit(_encode, tokenizer, batch))
                     batch, cost = [], 0
-                    on_batch(passed / read)
+                    on_batch(min(1, passed / read))
                     if len(pending) > 2:
                         yield pending.popleft().result()
         pending.append(pool.submit(_encode, tokenizer, batch))
         yield from (each.result() for each in pending)
 
 
-def _encode(tokenizer: Tokenizer, pieces: list[Piece]) -> np.ndarray:
+def _encode(tokenizer: Tokenizer, pieces: list[_Piece]) -> np.ndarray:
     dtype = token_dtype(tokenizer)
     start, end, nothing = (
         np.array(ids, dtype) for ids in (tokenizer.start_ids, tokenizer.end_ids, [])
     )
     parts: list[Ids] = [nothing]
-    for (_, first, last), ids in zip(
-        pieces, tokenizer.encode_batch([piece[0] for piece in pieces]), strict=True
-    ):
-        parts += (start if first else nothing, np.asarray(ids, dtype), end if last else nothing)
+    encoded = tokenizer.encode_batch([piece.text for piece in pieces])
+    for piece, ids in zip(pieces, encoded, strict=True):
+        own = np.asarray(ids, dtype)[piece.repeated :]
+        parts += (start if piece.is_first else nothing, own, end if piece.is_last else nothing)
     return np.concatenate(parts)
 
 
-def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[Piece]:
-    """A long document in parts: whole, it would use one core, and tokenizer.json needs over 100 bytes a character."""
-    start = 0
-    while len(text) - start > 2 * PIECE_CHARS and (
-        cut := _harmless_cut(tokenizer, text, start + PIECE_CHARS)
-    ):
-        yield text[start : cut[0]], start == 0, False
-        start = cut[1]
-    yield text[start:], start == 0, True
+def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[_Piece]:
+    """Cut a document into pieces, each of which begins a little before the end of the last.
+
+    So a tokenizer that treats the start of a text specially does that in the part that is dropped.
+    """
+    start, repeated, length = 0, 0, PIECE_CHARS
+    while tokenizer.divisible and len(text) - start > length + PIECE_CHARS:
+        if found := _harmless_cut(tokenizer, text, start, start + length):
+            cut, next_start, next_repeated = found
+            yield _Piece(text[start:cut], repeated, start == 0, False)
+            start, repeated, length = next_start, next_repeated, PIECE_CHARS
+        else:
+            length *= 2
+    yield _Piece(text[start:], repeated, start == 0, True)
 
 
-def _harmless_cut(tokenizer: Tokenizer, text: str, after: int) -> tuple[int, int] | None:
-    """Where one part may end and the next begin: a gap between words at which the tokenizer gives the same ids."""
-    for gap in itertools.islice(_GAP.finditer(text, after), 100 if tokenizer.divisible else 0):
-        low, high = max(0, gap.start() - 256), gap.end() + 256
-        # The gap goes to the right, or to the left, or nowhere for a tokenizer that puts a space before any text.
-        for end, start in ((gap.start(), gap.start()), (gap.end(), gap.end()), gap.span()):
-            whole, left, right = tokenizer.encode_batch(
-                [text[low:high], text[low:end], text[start:high]]
-            )
-            if np.array_equal(whole, np.concatenate([left, right])):
-                return end, start
+def _harmless_cut(
+    tokenizer: Tokenizer, text: str, start: int, after: int
+) -> tuple[int, int, int] | None:
+    """Find where the piece from `start` may end, where the next begins, and its repeated tokens."""
+    word_ends = _WORD_END.finditer(text, after, after + PIECE_CHARS)
+    cuts = [*(gap.start() for gap in itertools.islice(word_ends, 16)), *range(after, after + 32)]
+    long_checks = 4
+    for cut in cuts:
+        low, high = max(start + 1, cut - CONTEXT_CHARS), cut + CONTEXT_CHARS
+        # Tokens start afresh after a word. With no word's end in sight, as in a run of one letter,
+        # they may depend on text from much further back, so the whole piece has to be compared.
+        is_local = _WORD_END.search(text, low, cut)
+        if not is_local and not long_checks:
+            continue
+        before, around = tokenizer.encode_batch([text[low:cut], text[low:high]])
+        if len(before) < 2 or not np.array_equal(before, around[: len(before)]):
+            continue
+        if not is_local:
+            long_checks -= 1
+            piece, whole = tokenizer.encode_batch([text[start:cut], text[start:high]])
+            if not np.array_equal(whole, np.concatenate([piece, around[len(before) :]])):
+                continue
+        return cut, low, len(before)
     return None

@@ -1,253 +1,211 @@
-"""The text in one file, row by row, exactly as written.
+"""Takes one column out of a file of rows, exactly as it was written.
 
-The loaders of `datasets` cannot give that, even when told that the column holds strings: "2024-01-01" in JSON comes
-back with a time of day, and a CSV row with a stray comma loses its first words. These readers infer nothing.
+pyarrow and the standard library do the parsing. The loaders of `datasets` and pyarrow's own CSV and
+JSON readers are not used, because they infer types: "2024-01-01" comes back with a time of day.
+
+Each `read_*` function takes a binary stream and a column's name, and gives a value for each row, or
+None for a blank one. Saved positions in a stream count rows, the blank ones included.
 """
 
-import bz2
 import csv
-import gzip
 import io
 import json
-import lzma
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from itertools import islice, repeat
-from typing import IO, Any
+from typing import Any
 
-from titanlite.errors import ConfigError, RunError, did_you_mean
+from titanlite.errors import ConfigError, did_you_mean
 
 MAX_DOCUMENT_CHARS = 2**30
-JSON_CHUNK_CHARS = 1 << 18
-TEXT_KINDS = (".txt", ".jsonl", ".json", ".csv", ".parquet", ".arrow")
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with cat keep their BOMs
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files that were joined with cat keep their BOMs
 
 
-def _unzstd(raw: IO[bytes]) -> IO[bytes]:
-    import pyarrow  # unlike the zstandard package, it reports a file that was cut short
-
-    return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+class MissingColumn(ConfigError):
+    """Reports that a file has no column of the name that was asked for."""
 
 
-DECOMPRESSORS: dict[str, Any] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _unzstd,
-    ".zstd": _unzstd,
-}
-
-
-@dataclass(frozen=True)
-class File:
-    name: str
-    size: int
-    kind: str
-    open: Callable[[], IO[bytes]]
-    content_id: str = ""
-    """Only a remote file has one."""
-
-
-def kind_of(name: str) -> str | None:
-    """The extension that tells the format, if it is one that can be read."""
-    stem = name.lower().removesuffix(_compression(name))
-    return (
-        ".npy" if name.lower().endswith(".npy") else next(filter(stem.endswith, TEXT_KINDS), None)
-    )
-
-
-def _compression(name: str) -> str:
-    return next(filter(name.lower().endswith, DECOMPRESSORS), "")
-
-
-def read_rows(
-    file: File, column: str, start: int = 0, part: int = 0, parts: int = 1
-) -> Iterator[str | None]:
-    """The text of each row, or None where it is blank: of one of `parts` even shares, less its first `start` rows."""
-    try:
-        with file.open() as raw:
-            stream = DECOMPRESSORS.get(_compression(file.name), lambda same: same)(raw)
-            if file.kind in (".parquet", ".arrow") and stream is not raw:
-                stream = io.BufferedReader(io.BytesIO(stream.read()))  # they are read from the end
-            if file.kind == ".parquet":
-                rows = _parquet(stream, column, start, part, parts)
-            else:
-                read = {".arrow": _arrow, ".txt": _txt, ".csv": _csv}.get(file.kind, _json)
-                source = stream if read is _arrow else _utf8(stream)
-                rows = islice(enumerate(read(source, column), 1), start * parts + part, None, parts)
-            for number, value in rows:
-                yield _document(value, column, number)
-    except RunError:
-        raise
-    except UnicodeError as error:
-        raise ConfigError(
-            f"{file.name} is not UTF-8 text ({error}). Convert it, for example with `iconv -f ITS_ENCODING -t UTF-8`."
-        ) from None
-    except ConfigError as error:
-        raise ConfigError(f"{file.name}: {error}") from None
-    except Exception as error:  # every decompressor and parser has classes of its own
-        raise ConfigError(
-            f"{file.name} cannot be read ({error}). Repair the file, or leave it out."
-        ) from None
-
-
-def _utf8(stream: Any) -> IO[str]:
-    if b"\0" in stream.peek(16)[:16]:  # which would pass for UTF-8
-        raise UnicodeError("it starts with NUL bytes, as UTF-16 and binary files do")
-    return io.TextIOWrapper(stream, encoding="utf-8-sig")
-
-
-def _document(value: object, column: str, row: int) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise ConfigError(
-            f'row {row} has {value!r:.60} in "{column}", which is not text. Set text_column to a column of strings.'
-        )
-    if len(value) > MAX_DOCUMENT_CHARS:
-        raise ConfigError(
-            f"document {row} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
-        )
-    return value if value and not value.isspace() else None
-
-
-def _spellings(column: str, names: list[str]) -> list[str]:
+def spellings(column: str, names: Iterable[str]) -> list[str]:
+    """Return the names that equal `column`, or else those that differ only in case and spaces."""
+    names = list(names)
     exact = [name for name in names if name == column]
     return exact or [name for name in names if name.strip().lower() == column.strip().lower()]
 
 
-def _choose(column: str, names: list[str]) -> str:
-    found = _spellings(column, names)
-    if len(found) != 1:
-        raise ConfigError(
-            f'there is {"more than one" if found else "no"} column "{column}". The columns are '
-            f"{json.dumps(names[:50], ensure_ascii=False)}.{'' if found else did_you_mean(column, names)} "
-            "Set data.text_column, or this source's text_column, to a name that stands there once."
-        )
-    return found[0]
-
-
-def _txt(text: Any, column: str) -> Iterable[object]:
-    return [text.read(MAX_DOCUMENT_CHARS + 1)]
-
-
-def _csv(text: Any, column: str) -> Iterable[object]:
-    csv.field_size_limit(MAX_DOCUMENT_CHARS)
-    above, first = next(
-        ((n, line) for n, line in enumerate(text, 1) if line.strip(",;\t \n")), (0, None)
+def choose(column: str, names: list[str]) -> str:
+    """Return the one name that `column` stands for."""
+    found = spellings(column, names)
+    if len(found) == 1:
+        return found[0]
+    raise (ConfigError if found else MissingColumn)(
+        f'there is {"more than one" if found else "no"} column "{column}". The columns are '
+        f"{json.dumps(names[:50], ensure_ascii=False)}."
+        f"{'' if found else did_you_mean(column, names)} Set data.text_column, or this source's "
+        "text_column, to a name that stands there once."
     )
+
+
+def _refuse_binary(stream: Any) -> None:
+    if b"\0" in stream.peek(16)[:16]:  # which would pass for UTF-8
+        raise UnicodeError("it starts with NUL bytes, as UTF-16 and binary files do")
+
+
+def _as_text(stream: Any) -> io.TextIOWrapper:
+    _refuse_binary(stream)
+    return io.TextIOWrapper(stream, encoding="utf-8-sig")
+
+
+def read_txt(stream: Any, column: str) -> Iterable[object]:
+    text = _as_text(stream)
+    parts: list[str] = []
+    # In parts, since one call for the whole limit would reserve that much memory.
+    while len(parts) << 20 <= MAX_DOCUMENT_CHARS and (part := text.read(1 << 20)):
+        parts.append(part)
+    return ["".join(parts)]
+
+
+def read_csv(stream: Any, column: str) -> Iterable[object]:
+    csv.field_size_limit(MAX_DOCUMENT_CHARS)
+    text = _as_text(stream)
+    filled = ((number, line) for number, line in enumerate(text, 1) if line.strip(",;\t \n"))
+    header_line, first = next(filled, (0, None))
     if first is None:
         return
+    # The delimiter is the one under which the header has the column, or else the most columns.
     headers = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
-    delimiter = max(
-        headers, key=lambda mark: (len(_spellings(column, headers[mark])), len(headers[mark]))
+    delimiter, header = max(
+        headers.items(), key=lambda each: (len(spellings(column, each[1])), len(each[1]))
     )
-    header = headers[delimiter]
-    index, spaced = (
-        header.index(_choose(column, header)),
-        {name[:1] for name in header[1:]} == {" "},
-    )
+    index = header.index(choose(column, header))
+    spaced = {name[:1] for name in header[1:]} == {" "}
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    lines_read = 0
     try:
         for row in reader:
             if any(map(str.strip, row)) and (len(row) <= index or any(row[len(header) :])):
                 raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
+            lines_read = reader.line_num
             yield row[index] if index < len(row) else None
     except csv.Error as error:
         raise ConfigError(
-            f"line {above + reader.line_num} is not valid CSV ({error}). Put text that has a delimiter, a quote "
-            "or a line break in quotes, and double the quotes in it."
+            f"the row at line {header_line + lines_read + 1} is not valid CSV ({error}). Put text "
+            "that has a delimiter, a quote or a line break in quotes, and double the quotes in it."
         ) from None
 
 
-def _json(text: Any, column: str) -> Iterable[object]:
-    """Writers often omit a null field, so a record without the column is blank, provided that some record has it."""
-    seen: dict[str, None] = {}
-    for row, value in enumerate(_json_records(text), 1):
-        if isinstance(value, dict):
-            if column not in seen:
-                seen |= dict.fromkeys(value)
-            if column in value:
-                value = value[column]
-            elif _spellings(column, list(value)):
-                value = value[_choose(column, list(value))]
-            else:
-                value = None
-        if isinstance(value, str) and not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise ConfigError(
-                    f"row {row} has half of a \\u surrogate pair. Repair or remove it."
-                ) from None
-        if row == 10_000 and seen:
-            _choose(column, list(seen))
-        yield value
-    if seen:
-        _choose(column, list(seen))
+def read_json(stream: Any, column: str) -> Iterable[object]:
+    """Writers often omit a null field, so a record may lack the column if some record has it."""
+    records = (record for _, record in json_records(stream))
+    names: dict[str, None] = {}
+    for row, record in enumerate(records, 1):
+        value = field(record, column)
+        if isinstance(record, dict) and column not in names:
+            names |= dict.fromkeys(record)
+        if row == 10_000 and names:  # a wrong name is refused without reading a huge file through
+            choose(column, list(names))
+        cells = list(value.values()) if isinstance(value, dict) else value
+        is_column = row == 1 and isinstance(cells, list) and str in map(type, cells)
+        if is_column and isinstance(record, dict) and all(rest is None for rest in records):
+            yield from cells  # one object of whole columns, as DataFrame.to_json writes
+        else:
+            yield value
+    if names:
+        choose(column, list(names))
 
 
-def _json_records(text: IO[str]) -> Iterator[object]:
-    """Values one after another or in one array, under either extension, with None for each empty line between them."""
-    buffer, decode = "\n" + text.read(JSON_CHUNK_CHARS), json.JSONDecoder().raw_decode
-    at, lines = array.end() if (array := re.match(r"\s*\[", buffer)) else 0, 0
-    while True:
-        start = _BETWEEN_RECORDS.match(buffer, at).end()  # type: ignore[union-attr]
-        blanks = repeat(None, 0 if array else buffer.count("\n", at, start) - 1)
-        try:
-            record, at = decode(buffer, start)
-        except json.JSONDecodeError as error:
-            where = f"the record at line {lines + buffer.count(chr(10), 0, start)}"
-            if len(buffer) - start > MAX_DOCUMENT_CHARS:
-                raise ConfigError(
-                    f"{where} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
-                ) from None
-            # No JSON token spans lines, so only a fault in the last line can be the end of the chunk.
-            if "\n" not in buffer[error.pos :].rstrip() and (
-                more := text.read(JSON_CHUNK_CHARS + len(buffer) - at)
-            ):
-                buffer, at, lines = buffer[at:] + more, 0, lines + buffer.count("\n", 0, at)
+def field(record: Any, column: str) -> Any:
+    """Return a JSON record's value in a column. A bare value is its own only column."""
+    if not isinstance(record, dict):
+        return record
+    if column in record:
+        return record[column]
+    return record[choose(column, list(record))] if spellings(column, record) else None
+
+
+def json_records(stream: Any) -> Iterator[tuple[int | None, Any]]:
+    """Yield the values that stand one after another or in one array, and None for an empty line.
+
+    Each comes with the offset from which a new reader would get it first, if there is one.
+    """
+    _refuse_binary(stream)
+    decode = json.JSONDecoder().raw_decode
+    text, line, offset = "", 1, 0  # what is not parsed yet, its line, and the bytes that were read
+    breaks, array = 1, ""  # the line breaks since the last value, and the array's last bracket
+    started = False
+
+    def invalid(at: int, reason: str) -> ConfigError:
+        number = line + text.count("\n", 0, at)
+        return ConfigError(
+            f"the record at line {number} is not valid JSON ({reason}). Repair or remove it."
+        )
+
+    # One line at a time, or as much again if a record goes on, so that no text is parsed often.
+    while lines := b"".join(stream.readlines(len(text) + 1)):
+        entry = None if text else offset
+        text, offset, at = text + lines.decode(), offset + len(lines), 0
+        while True:
+            start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+            breaks += text.count("\n", at, start)
+            if start == len(text):
+                break
+            if array == "]":
+                raise invalid(start, "it follows the end of the array")
+            if (text[start] == "[" and not started) or (text[start] == "]" and array):
+                array, started, at = text[start], True, start + 1
                 continue
-            if buffer[start:].rstrip() != ("]" if array else ""):
-                raise ConfigError(
-                    f"{where} is not valid JSON ({error.msg}). Repair or remove it."
-                ) from None
-            yield from blanks
-            return
-        yield from blanks
-        yield record
+            try:
+                record, at = decode(text, start)
+            except json.JSONDecodeError as error:
+                if text[error.pos :].strip():
+                    raise invalid(start, error.msg) from None
+                break
+            yield from repeat((None, None), 0 if array else breaks - 1)
+            yield (entry if isinstance(record, dict) and not array else None), record
+            entry, breaks, started = None, 0, True
+        text, line = text[start:], line + text.count("\n", 0, start)
+    if text or array == "[":
+        raise invalid(0, "the file ends too early")
+    yield from repeat((None, None), 0 if array else breaks - 1)
 
 
-def _parquet(
-    stream: IO[bytes], column: str, start: int, part: int, parts: int
-) -> Iterator[tuple[int, object]]:
-    """A share is a run of rows, so that only its own row groups are read."""
+def open_parquet(stream: Any) -> Any:
     from pyarrow.parquet import ParquetFile
 
     # Arrow's own threads must not touch a Python file: they can hang or abort the process at exit.
-    table = ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-    column, size, end = _choose(column, table.schema_arrow.names), table.metadata.num_rows, 0
+    return ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+
+
+def read_parquet(
+    stream: Any, column: str, start: int = 0, part: int = 0, parts: int = 1
+) -> Iterator[tuple[int, object]]:
+    """Give numbered values from one of `parts` runs of rows, and read only its row groups."""
+    table = open_parquet(stream)
+    column, size, end = choose(column, table.schema_arrow.names), table.metadata.num_rows, 0
     low, high = start + size * part // parts, size * (part + 1) // parts
     for group in range(table.num_row_groups):
         first, end = end, end + table.metadata.row_group(group).num_rows
         if max(low, first) < min(high, end):
-            batches = table.iter_batches(
-                256, row_groups=[group], columns=[column], use_threads=False
-            )
+            batches = table.iter_batches(256, [group], [column], use_threads=False)
             values = (value for batch in batches for value in batch.column(0).to_pylist())
             yield from islice(enumerate(values, first + 1), max(0, low - first), high - first)
 
 
-def _arrow(stream: Any, column: str) -> Iterable[object]:
+def open_arrow(stream: Any) -> tuple[Any, int | None]:
+    """Return a reader of record batches, and their number if the file has a footer that lists them.
+
+    Feather files have the footer. `datasets` writes the other, streaming format.
+    """
     from pyarrow import ipc
 
-    indexed = stream.peek(6).startswith(
-        b"ARROW1"
-    )  # Feather; `datasets` writes the other, streaming format
-    reader = (ipc.open_file if indexed else ipc.open_stream)(
-        stream, options=ipc.IpcReadOptions(use_threads=False)
-    )
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
-    column = _choose(column, reader.schema.names)
+    options = ipc.IpcReadOptions(use_threads=False)
+    if not stream.peek(6).startswith(b"ARROW1"):
+        return ipc.open_stream(stream, options=options), None
+    reader = ipc.open_file(stream, options=options)
+    return reader, reader.num_record_batches
+
+
+def read_arrow(stream: Any, column: str) -> Iterable[object]:
+    reader, count = open_arrow(stream)
+    column = choose(column, reader.schema.names)
+    batches = reader if count is None else map(reader.get_batch, range(count))
     return (value for batch in batches for value in batch.column(column).to_pylist())

@@ -1,7 +1,11 @@
-"""A Hub dataset, read as it is needed by a fixed number of lanes.
+"""Reads a Hub dataset as it is needed, without downloading it first.
 
-In each epoch the files are shuffled and dealt out to the lanes, as many to each. Every lane also reads an even share of
-each file that is left over, so that with files of one size all lanes end the epoch together.
+A fixed number of readers, called lanes, share the dataset. Each fills the same rows of every global
+batch, so the batches do not depend on the number of ranks.
+
+In each epoch the files are shuffled and dealt out to the lanes, as many to each. Every lane also
+reads an even share of each file that is left over, so that with files of one size all lanes end the
+epoch together.
 """
 
 import itertools
@@ -11,22 +15,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from titanlite.data.files import File
+from titanlite.data.formats import read_rows
 from titanlite.data.order import deal, digest, mix, permute, visit
 from titanlite.data.packing import pack
 from titanlite.data.prefetch import pause
-from titanlite.data.records import File, read_rows
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.log import logger
 
 BLOCK_ROWS = 256  # shuffled and tokenized together; saved positions count in these
 
-Place = tuple[
-    int, int, int
-]  # files that the lane has finished, block in its next one, token in that block
+# The files that a lane has finished, the block in its next file, and the token in that block.
+Place = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Stream:
+    """Describes a streamed dataset, or one side of it under validation.fraction."""
+
     name: str
     files: list[File]
     column: str
@@ -37,7 +43,7 @@ class Stream:
 
     @property
     def fingerprint(self) -> str:
-        content = [file.content_id for file in self.files]
+        content = [file.version for file in self.files]
         return digest(
             content, self.column, self.tokenizer.fingerprint, self.fraction, self.held_out
         )
@@ -56,6 +62,7 @@ class Stream:
         )
 
     def count_tokens(self, enough: int) -> int:
+        """Count the tokens, but read no further once there are `enough`."""
         count = 0
         for text in self.documents():
             if (count := count + len(pack(self.tokenizer, [text]))) >= enough:
@@ -64,6 +71,8 @@ class Stream:
 
 
 class Lane:
+    """Reads one lane's share of a stream as an endless run of tokens."""
+
     def __init__(
         self, stream: Stream, lane: int, lanes: int, key: int | None, place: Place
     ) -> None:
@@ -96,10 +105,8 @@ class Lane:
         stream, key = self._stream, self._key
         for entry in itertools.count(first_entry):
             epoch, index, part, parts = deal(entry, self._lane, self._lanes, len(stream.files))
-            file, blank = (
-                stream.files[visit(epoch * len(stream.files) + index, len(stream.files), key)],
-                0,
-            )
+            file = stream.files[visit(epoch * len(stream.files) + index, len(stream.files), key)]
+            blank = 0
             rows = read_rows(file, stream.column, first_block * BLOCK_ROWS, part, parts)
             for block in itertools.count(first_block):
                 pause()

@@ -1,118 +1,178 @@
-"""Token files on disk, and reading any run of them as one array.
+"""Reads any number of token files as one array of ids, and says where its documents end.
 
-Reads use pread. A memory map would hold the GIL through every page fault, which stalls training on a network disk.
+A shard is one file's part of that array. Only the ids that are asked for are read, so the files may
+be far larger than memory, and may lie in a bucket.
 """
 
 import bisect
 import functools
 import hashlib
 import itertools
-import os
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from pathlib import Path
 
 import numpy as np
 
+from titanlite.data import id_rows
+from titanlite.data.files import OPEN_FILES, BadData, File
 from titanlite.data.order import digest
-from titanlite.errors import ConfigError, RunError
+from titanlite.data.prefetch import in_threads
+from titanlite.data.token_files import Header
 
-_SCAN_TOKENS = 1 << 22
+# The order of token files depends on these two, and checkpoints depend on the order.
+_SAMPLE_RUNS, _SAMPLE_RUN_TOKENS = 16, 1 << 16
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A 1-D .npy file of ids, and what one pass over it found."""
+    """A file of packed ids, and what is known of it."""
 
-    path: str
-    dtype: str
-    offset: int
-    tokens: int
+    file: File
+    header: Header
+    checksum: str
+    """The SHA-256 of its ids. For a file in a bucket, it is made from the store's version."""
     low: int
     high: int
-    sha256: str
+    """The least and the greatest id that has been seen."""
+    ends: Path | None = None
+    """A file in the cache with the number of tokens before each document's end."""
+    vocab_size: int | None = None
+    """Set if the file has not been read through, so that each read must check its ids."""
+
+    @property
+    def knows_documents(self) -> bool:
+        return self.ends is not None or self.header.row_length > 0 or not self.header.tokens
+
+    @property
+    def is_slow(self) -> bool:
+        return not self.file.local
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        dtype = np.dtype(self.header.dtype)
+        data = self.file.read(self.header.offset + start * dtype.itemsize, count * dtype.itemsize)
+        ids = np.frombuffer(data, dtype)
+        if self.vocab_size is not None:
+            check_ids(self.file, int(ids.min()), int(ids.max()), self.vocab_size)
+        return ids
+
+    def last_tokens(self, start: int, count: int) -> np.ndarray:
+        """Return which of `count` tokens from `start` on are the last of a document, as indices."""
+        if width := self.header.row_length:
+            return np.arange(width - 1 - start % width, count, width)
+        if self.ends is None:
+            return np.empty(0, np.int64)
+        ends = cached_integers(self.ends)
+        low, high = np.searchsorted(ends, [start, start + count], side="right")
+        return ends[low:high] - start - 1
 
 
-def write_shard(file: IO[bytes], chunks: Iterable[np.ndarray], dtype: np.dtype) -> None:
-    def write_header(count: int) -> None:  # numpy pads it to one length for every count
-        file.seek(0)
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": dtype.str, "fortran_order": False, "shape": (count,)}
-        )
+@dataclass(frozen=True, kw_only=True)
+class RowShard(Shard):
+    """A file with a column of ids, which is read in place."""
 
-    write_header(0)
-    write_header(sum(file.write(chunk.tobytes()) for chunk in chunks) // dtype.itemsize)
+    column: str
+    entries: Path
+    """A file in the cache with the first token after each entry point, and then the points."""
+
+    @property
+    def is_slow(self) -> bool:
+        return True
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        firsts, points = cached_integers(self.entries).reshape(2, -1)
+        at = np.searchsorted(firsts, start, side="right") - 1
+        skip = start - int(firsts[at])
+        return id_rows.read_ids(self.file, self.column, int(points[at]), skip, count)
 
 
-def scan_shard(path: str) -> Shard:
+@functools.lru_cache(OPEN_FILES)
+def cached_integers(path: Path) -> np.ndarray:
+    """Map a file that Cache.integers wrote. A search touches only a few of its pages."""
     try:
-        array = np.lib.format.open_memmap(
-            path, mode="r"
-        )  # for the header, and a check of the file's length
-    except (ValueError, OSError, EOFError) as error:
-        raise ConfigError(
-            f"{path} is not a whole .npy file of token ids ({error}). Write it with numpy.save."
-        ) from None
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise ConfigError(
-            f"{path} holds {array.dtype} values in the shape {array.shape}. A token file is a 1-D array of integers: "
-            "save ids.reshape(-1).astype('uint32')."
+        return np.asarray(np.memmap(path, "<i8", "r")) if path.stat().st_size else np.empty(0, int)
+    except OSError as error:
+        raise BadData(f"{path} can no longer be read ({error.strerror}). Start again.") from None
+
+
+def check_ids(file: File, low: int, high: int, vocab_size: int) -> None:
+    if low < 0 or high >= vocab_size:
+        raise BadData(
+            f"{file.name} holds the token id {low if low < 0 else high}, and the model's ids run "
+            f"from 0 to {vocab_size - 1}. Raise model.vocab_size, or use this model's token files. "
+            "If the file has no header, check data.token_dtype."
         )
-    extremes, content = [], hashlib.sha256()
-    with open(path, "rb") as file:
-        file.seek(array.offset)
-        for start in range(0, len(array), _SCAN_TOKENS):
-            chunk = np.fromfile(file, array.dtype, min(_SCAN_TOKENS, len(array) - start))
-            extremes += [int(chunk.min()), int(chunk.max())]
-            content.update(chunk.data)
-    low, high = min(extremes, default=0), max(extremes, default=0)
-    return Shard(path, array.dtype.str, array.offset, len(array), low, high, content.hexdigest())
-
-
-class _Descriptor:
-    """Closes with its last reference, so that one thread's eviction cannot close it under another's read."""
-
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number).atexit = False
 
 
 class Tokens:
-    """Tokens `start` to `stop` of some shards laid end to end."""
+    """Holds tokens `start` to `stop` of some shards that are laid end to end."""
 
     def __init__(self, shards: Sequence[Shard], start: int = 0, stop: int | None = None) -> None:
         self.shards = shards
-        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+        self._starts = [0, *itertools.accumulate(shard.header.tokens for shard in shards)]
         self._start, self._stop = start, self._starts[-1] if stop is None else stop
-        self._open = functools.lru_cache(64)(_Descriptor)
 
     def __len__(self) -> int:
         return self._stop - self._start
 
+    @property
+    def is_slow(self) -> bool:
+        """Tell whether reads wait for a network or a decoder, so that threads should share them."""
+        return any(shard.is_slow for shard in self.shards)
+
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(
-            [(shard.dtype, shard.sha256) for shard in self.shards], self._start, self._stop
+        """Return a digest that changes if any id does, but also if the ids are stored otherwise."""
+        return self.digest_of([(shard.header.dtype, shard.checksum) for shard in self.shards])
+
+    @property
+    def storage(self) -> str:
+        """Return a digest of all that `fingerprint` depends on besides the values of the ids."""
+        return self.digest_of(
+            [
+                (each.header.dtype, each.header.tokens, each.vocab_size and each.file.identity)
+                for each in self.shards
+            ]
         )
+
+    def digest_of(self, content: object) -> str:
+        return digest(content, self._start, self._stop)
+
+    def sample(self) -> list[list[str]]:
+        """Describe the ids alone, whatever their type, their format and their division into files.
+
+        It reads 2**20 ids at most, spread evenly. If that is all of them, the result is what
+        `fingerprint` takes from one file of the narrowest type, such as tokenized text is kept in.
+        """
+        size = min(len(self), _SAMPLE_RUNS * _SAMPLE_RUN_TOKENS)
+        ids, left_out = np.empty(size, np.int64), len(self) - size
+        reads = (
+            functools.partial(
+                self.read,
+                first + left_out * number // (_SAMPLE_RUNS - 1),
+                ids[first : first + _SAMPLE_RUN_TOKENS],
+            )
+            for number, first in enumerate(range(0, size, _SAMPLE_RUN_TOKENS))
+        )
+        list(in_threads(reads))
+        dtype = "<u2" if ids.max(initial=0) < 2**16 else "<u4"
+        return [[dtype, hashlib.sha256(ids.astype(dtype).data).hexdigest()]]
 
     def read(self, start: int, out: np.ndarray) -> None:
         """Fill `out` from token `start` on, as far as there are tokens."""
-        at, filled, wanted = self._start + start, 0, min(len(out), len(self) - start)
+        for shard, first, filled, count in self._pieces(start, len(out)):
+            out[filled : filled + count] = shard.read(first, count)
+
+    def mark_ends(self, start: int, out: np.ndarray) -> None:
+        """Set `out` where an index or a row makes a token from `start` on a document's last."""
+        for shard, first, filled, count in self._pieces(start, len(out)):
+            out[filled + shard.last_tokens(first, count)] = True
+
+    def _pieces(self, start: int, most: int) -> Iterator[tuple[Shard, int, int, int]]:
+        """Cut a run into pieces: a shard, the start in it, the start in the run, and a count."""
+        at, filled, wanted = self._start + start, 0, min(most, len(self) - start)
         while filled < wanted:
             index = bisect.bisect_right(self._starts, at) - 1
-            shard, count = self.shards[index], min(wanted - filled, self._starts[index + 1] - at)
-            width = int(shard.dtype[2:])
-            try:
-                file = self._open(shard.path)
-                data = os.pread(
-                    file.number, count * width, shard.offset + (at - self._starts[index]) * width
-                )
-                if len(data) < count * width:
-                    raise OSError("it has become shorter")
-            except OSError as error:
-                raise RunError(
-                    f"{shard.path} can no longer be read ({error}). Restore it, then resume."
-                ) from None
-            out[filled : filled + count] = np.frombuffer(data, shard.dtype)
+            count = min(wanted - filled, self._starts[index + 1] - at)
+            yield self.shards[index], at - self._starts[index], filled, count
             at, filled = at + count, filled + count

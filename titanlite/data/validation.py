@@ -1,6 +1,8 @@
-"""The held-out batches: the same sequences at every call, however many ranks share them."""
+"""Yields the held-out batches: the same sequences at every call, however many ranks share them."""
 
 import bisect
+import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -8,10 +10,12 @@ import numpy as np
 
 from titanlite.config import Config
 from titanlite.data.batch import Batch, make_batch
-from titanlite.data.cache import Cache, Counts
-from titanlite.data.loader import OpenedSource
+from titanlite.data.cache import Cache
+from titanlite.data.opening import OpenedSource
 from titanlite.data.order import digest
 from titanlite.data.packing import pack_in_batches, token_dtype
+from titanlite.data.prefetch import THREADS, in_threads
+from titanlite.data.shards import Counts, cached_shard
 from titanlite.data.stream import Stream
 from titanlite.data.tokens import Tokens
 from titanlite.errors import ConfigError
@@ -19,62 +23,62 @@ from titanlite.log import logger
 
 
 class HeldOut:
-    def __init__(
-        self, parts: Sequence[OpenedSource], config: Config, separator: int | None
-    ) -> None:
-        settings, training, self.separator = config.validation, config.training, separator
-        self._boundary = separator if config.model.document_masking else None
+    """Holds one validation set. Making it does any download, so a fault precedes training."""
+
+    def __init__(self, parts: Sequence[OpenedSource], config: Config) -> None:
+        settings, training = config.validation, config.training
+        self._masking = config.model.document_masking
         self.seq_len = settings.seq_len or training.seq_len
         self.local_batch_size = settings.local_batch_size or training.local_batch_size
         # validation.steps counts global batches, so that the layout does not change the set.
-        step = (
-            training.global_batch_size
-            if training.global_batch_size > 0
-            else training.local_batch_size
-        )
+        global_batch = training.global_batch_size
+        step = global_batch if global_batch > 0 else training.local_batch_size
         self._limit = settings.samples or (None if settings.steps == -1 else settings.steps * step)
-        cache, wanted = (
-            Cache(config.data.cache_folder),
-            self._limit and self._limit * self.seq_len + 1,
-        )
-        self._sources = [
-            _tokens(part, wanted, cache) for part in parts
-        ]  # any download or fault precedes training
+        wanted = self._limit and self._limit * self.seq_len + 1
+        contents = [_tokens(part, wanted, Cache(config.data.cache_folder)) for part in parts]
+        self._parts = [
+            dataclasses.replace(part, content=content)
+            for part, content in zip(parts, contents, strict=True)
+        ]
+        self._threads = THREADS if any(content.is_slow for content in contents) else 0
+        sequences = (-(-(len(content) - 1) // self.seq_len) for content in contents)
+        self._starts = [0, *itertools.accumulate(sequences)]
 
     def batches(self, *, dp_rank: int, dp_size: int) -> Iterator[Batch]:
-        """As many batches on each rank, all of one shape. Where there is no row or token, the label is IGNORE."""
-        starts = [
-            0,
-            *itertools.accumulate(
-                -(-(len(tokens) - 1) // self.seq_len) for tokens in self._sources
-            ),
-        ]
-        count = min(starts[-1], self._limit or starts[-1])
-        for first in range(0, count, self.local_batch_size * dp_size):
-            batch = np.full((self.local_batch_size, self.seq_len + 1), -1, np.int64)
-            for out, number in zip(batch, range(first + dp_rank, count, dp_size), strict=False):
-                window = (
-                    number * starts[-1] // count
-                )  # a limited set is spread over all the files and sources
-                index = bisect.bisect_right(starts, window) - 1
-                self._sources[index].read((window - starts[index]) * self.seq_len, out)
-            yield make_batch(batch, self._boundary)
+        """Yield as many batches on each rank, all of one shape. Padding has the label IGNORE."""
+        count = min(self._starts[-1], self._limit or self._starts[-1])
+        steps = -(-count // (self.local_batch_size * dp_size))
+        numbers = range(dp_rank, steps * self.local_batch_size * dp_size, dp_size)
+        reads = (functools.partial(self._sequence, number, count) for number in numbers)
+        sequences = in_threads(reads, self._threads)
+        for _ in range(steps):
+            taken = itertools.islice(sequences, self.local_batch_size)
+            rows, ends = map(np.stack, zip(*taken, strict=True))
+            yield make_batch(rows, ends=ends if self._masking else None)
+
+    def _sequence(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        row, ends = np.full(self.seq_len + 1, -1, np.int64), np.zeros(self.seq_len + 1, bool)
+        if number < count:
+            window = number * self._starts[-1] // count  # a limited set is spread over all the data
+            index = bisect.bisect_right(self._starts, window) - 1
+            start = (window - self._starts[index]) * self.seq_len
+            self._parts[index].fill(start, row, ends if self._masking else None)
+        return row, ends
 
 
 def _tokens(part: OpenedSource, wanted: int | None, cache: Cache) -> Tokens:
-    tokens = (
-        _fetch(part.content, wanted, cache) if isinstance(part.content, Stream) else part.content
-    )
+    content = part.content
+    tokens = _download(content, wanted, cache) if isinstance(content, Stream) else content
     if len(tokens) < 2:
         raise ConfigError(
-            f"The validation data from {part.name} has {len(tokens)} tokens, too few to score. Give it more text, or "
-            "raise validation.fraction."
+            f"The validation data from {part.name} has {len(tokens)} tokens, too few to score. "
+            "Give it more text, or raise validation.fraction."
         )
     return tokens
 
 
-def _fetch(stream: Stream, wanted: int | None, cache: Cache) -> Tokens:
-    """The stream's first tokens, or all of them, downloaded once."""
+def _download(stream: Stream, wanted: int | None, cache: Cache) -> Tokens:
+    """Put the stream's first tokens, or all of them, into the cache."""
 
     def chunks(_: Counts) -> Iterator[np.ndarray]:
         amount = (
@@ -89,4 +93,4 @@ def _fetch(stream: Stream, wanted: int | None, cache: Cache) -> Tokens:
                 return
 
     key = digest("stream", stream.fingerprint, wanted)
-    return Tokens([cache.shard(key, token_dtype(stream.tokenizer), chunks)[0]])
+    return Tokens([cached_shard(cache, key, token_dtype(stream.tokenizer), chunks)[0]])

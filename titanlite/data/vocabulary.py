@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from titanlite.config import Config
 from titanlite.data import sources
-from titanlite.data.cache import Cache
+from titanlite.data.formats import read_rows
 from titanlite.data.order import permute
-from titanlite.data.records import read_rows
 from titanlite.data.tokenizer import cores
 from titanlite.errors import ConfigError
 
@@ -48,10 +47,11 @@ def train_vocabulary(config: Config, size: int) -> bytes:
 
 def _lines(config: Config) -> Iterator[str]:
     """Text from each source up to its share of the limit, from files in a seeded order."""
-    mixture, cache = sources.training_sources(config), Cache(config.data.cache_folder)
+    mixture = sources.training_sources(config)
     for source in mixture:
-        files = sources.files_of(source, "train", cache, config.data.retries)
-        if files[0].kind == ".npy":
+        selection = sources.files_of(source, "train", config)
+        files = selection.files
+        if selection.holds != "text":
             raise ConfigError(
                 f"{source.path} holds token ids, and a vocabulary is learnt from text. Name the text."
             )

@@ -51,8 +51,6 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     for part in parts:
         materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else device)
         model.load_weights(dict(part.named_parameters()))
-    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(
-        parts, config, world, data.separator
-    )
+    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(parts, config, world, None)
     result = score(runner, data)
     return result if world.rank == 0 else None

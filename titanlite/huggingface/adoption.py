@@ -52,7 +52,7 @@ def adopt(
             f'model.name = "{model.name}", but {name} is a {labels["name"]} model. Remove the key.'
         )
     tokenizer_path = model.tokenizer_path or pretrained.tokenizer_path
-    if not tokenizer_path and not _are_token_ids(scoring or _training_data(config)):
+    if not tokenizer_path and not sources.are_token_ids(scoring or _training_data(config), config):
         problems.append(
             f"{name} has no tokenizer. Name the one that it learnt in model.tokenizer_path."
         )
@@ -187,10 +187,3 @@ def _training_data(config: Config) -> list[str]:
     return [each.path for each in config.data.sources] or [
         training.dataset_path or training.dataset
     ]
-
-
-def _are_token_ids(paths: list[str]) -> bool:
-    return all(
-        any(name.lower().endswith(".npy") for name in (path, *sources.matching(path)))
-        for path in paths
-    )

@@ -53,12 +53,13 @@ def set_up(
     announce(config, shape, world)
     if device.type == "cpu":
         keep_freed_host_memory()
-    engine = build_engine(config, shape, world, corpus.separator)
+    engine = build_engine(config, shape, world)
     loader = corpus.train_loader(
         global_batch_size=layout.global_batch, dp_rank=world.data_rank, dp_size=layout.data
     )
     resources.callback(loader.close)
     start.restore(engine, loader)
+    corpus.log_table(loader, config.training.steps - start.step)
 
     saver = None
     if config.checkpoint.saves:
