@@ -102,7 +102,7 @@ def _harmless_cut(
     cuts = [*(gap.start() for gap in itertools.islice(word_ends, 16)), *range(after, after + 32)]
     long_checks = 4
     for cut in cuts:
-        low, high = max(start + 1, cut - CONTEXT_CHARS), cut + CONTEXT_CHARS
+        low, high = max(cut - CONTEXT_CHARS, (start + cut) // 2), cut + CONTEXT_CHARS
         # Tokens start afresh after a word. With no word's end in sight, as in a run of one letter,
         # they may depend on text from much further back, so the whole piece has to be compared.
         is_local = _WORD_END.search(text, low, cut)
