@@ -112,8 +112,10 @@ def main() -> None:
 
 
 def _measure(tables: dict[str, Table], options: argparse.Namespace) -> None:
-    if options.toy:  # torchtitan has no compiled float8 without a GPU
-        tables |= {k: replace(t, with_peer=False) for k, t in tables.items() if t.first.float8}
+    for name, table in tables.items():
+        # Without a GPU, torchtitan can run neither compiled float8 nor FSDP.
+        if options.toy and (table.first.float8 or table.first.ranks > 1):
+            tables[name] = replace(table, with_peer=False)
     pythons = {"ours": sys.executable}
     if any(each.with_peer for each in tables.values()):
         pythons["peer"] = measured.install_peer(options.peer, options.wheels)
