@@ -152,7 +152,7 @@ class Soak:
         if wrong := [f"{where}: {gap:.1e}" for where, gap in found.items() if not gap <= TOLERANCE]:
             sys.exit("\n  ".join(["The dump folder differs from the unbroken run's:", *wrong]))
         self.runs, self.worst = self.runs + 1, max([self.worst, *found.values()])
-        print(f"Run {self.runs} matches, after {self.landed.total()} stops in all.", flush=True)
+        print(f"Run {self.runs} matches. The greatest difference is now {self.worst:.1e}.")
 
     def _launch(self, *, stopped: bool) -> bool:
         """Launch the run once, and tell whether it is now complete."""

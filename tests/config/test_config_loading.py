@@ -283,9 +283,10 @@ def test_a_count_in_scientific_notation(tmp_path, text, flags):
             "",
             "data.sources.0.wieght is not a config key",
         ),
+        ("", "--validation.prompt caf\udce9", "validation.prompt is not UTF-8"),
         ("", "--validation.prompt --verbose", "--section.key=--value"),
     ],
-    ids=lambda each: each[:30],
+    ids=lambda each: ascii(each[:30]),
 )
 def test_what_is_absurd_or_garbled_is_refused_by_name(tmp_path, text, flags, expected):
     assert expected in refusal(tmp_path, text, flags)

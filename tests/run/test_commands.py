@@ -160,6 +160,16 @@ def test_a_run_without_an_end_in_sight_trains(out, log):
     assert len(titanlite.train(config, [At(2, lambda run: run.stop())])) == 2
 
 
+def test_a_dump_folder_whose_name_is_not_utf8_trains_and_resumes(tmp_path, log):
+    log.set_level("WARNING", "titanlite")
+    for steps in (1, 2):
+        config = small(
+            tmp_path / "caf\udce9", f"--metrics.enable_tensorboard --training.steps {steps}"
+        )
+        assert len(titanlite.train(config)) == steps
+    assert "dump_folder" not in log.text and "failed" not in log.text
+
+
 def test_under_nohup_a_closed_terminal_does_not_stop_a_run(out):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:

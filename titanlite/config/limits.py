@@ -54,7 +54,10 @@ def value_problems(key: str, value: Any) -> Iterator[str]:
     """Name what is too large, or cannot be text, in a value that has the right type."""
     if isinstance(value, int) and value > (most := LIMITS.get(key, LARGEST_INTEGER)):
         yield f"{key} = {value} is too large. The limit is {most:,}."
-    if isinstance(value, str) and "\0" in value and key != "validation.prompt":
+    if key == "validation.prompt":
+        if value.encode(errors="replace").decode() != value:
+            yield f"{key} is not UTF-8 text. Convert it, for example with iconv."
+    elif isinstance(value, str) and "\0" in value:
         yield f"{key} = {show(value)} has a NUL character. Remove it."
     for each in _contents(value):
         yield from value_problems(key, each)

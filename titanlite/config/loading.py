@@ -62,7 +62,9 @@ def without_secrets(config: Config) -> Config:
             return {key: clean(each) for key, each in value.items()}
         if isinstance(value, list):
             return [clean(each) for each in value]
-        return redact(value) if isinstance(value, str) else value
+        if isinstance(value, str):  # TOML cannot hold a file name that is not UTF-8 as it is
+            return redact(value).encode(errors="backslashreplace").decode()
+        return value
 
     settings = config.flat(exclude_unset=True, exclude={"validation": {"prompt"}})
     return config.replace(clean(settings))
