@@ -28,6 +28,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed._tools  # FSDP imports it lazily, which would cost each rank 0.2 s
 from dump_folder import contents, differences
 
 import titanlite.shims.preload
@@ -42,7 +43,8 @@ JOB = (
     "--model.dim 32 --model.n_layers 2 --model.n_heads 2 --model.ffn_dim 64 --model.vocab_size 260 "
     f"--training.seq_len 16 --training.global_batch_size {BATCH} --training.steps {STEPS} "
     "--metrics.log_freq 2 --validation.enable --validation.freq 3 --validation.samples 6 "
-    "--validation.generate_samples 0 --checkpoint.enable --checkpoint.interval 4 "
+    "--validation.fraction 0.1 --validation.generate_samples 0 "
+    "--checkpoint.enable --checkpoint.interval 4 "
     "--checkpoint.keep_latest_k 1 --checkpoint.last_save_model_only --checkpoint.last_save_in_hf"
 )
 # The ranks, how many of them share out the batch, and the axes of degree 2 that take the others.
@@ -60,6 +62,7 @@ LAYOUTS = [
 ]
 TOLERANCE = 1e-4  # layouts round differently
 PATIENCE_SECONDS = 300
+PARTIAL = "checkpoint/.titanlite-partial-*"
 
 
 @dataclass
@@ -97,7 +100,7 @@ class Launch:
             if time.monotonic() > deadline:
                 self.send(signal.SIGKILL)
                 sys.exit(f"A launch hung:\n{self.text}")
-            time.sleep(0.004)
+            time.sleep(0.008)
         return False
 
     def send(self, number: int, ranks: list[int] | None = None) -> None:
@@ -132,11 +135,19 @@ class Launch:
 class Soak:
     def __init__(self, scratch: Path, seed: int, max_ranks: int) -> None:
         self.scratch, self.folder, self.chance = scratch, scratch / "run", random.Random(seed)
-        self.flags = [*JOB.split(), f"--job.dump_folder={self.folder}"]
+        text = scratch / "text.jsonl"
+        text.write_text("".join(f'{{"text": "{n} squared is {n * n}."}}\n' for n in range(2000)))
+        self.flags = [
+            *JOB.split(),
+            f"--job.dump_folder={self.folder}",
+            f"--training.dataset={text}",
+            f"--data.cache_folder={scratch / 'cache'}",
+        ]
         self.layouts = [each for each in LAYOUTS if each[0] <= max_ranks]
         self.landed: Counter[str] = Counter()
         self.sent: Counter[str] = Counter()
         self.runs, self.worst = 0, 0.0
+        self.older_remains: set[Path] = set()
         # Running it here also imports, for the forked ranks, whatever a run needs.
         titanlite.train(load_config([*self.flags, f"--training.local_batch_size={BATCH}"]))
         self.unbroken = contents(self.folder)
@@ -165,6 +176,7 @@ class Soak:
             f"--checkpoint.async_mode={self.chance.choice(['disabled', 'async'])}",
         ]
         before, stop = self._newest(), self._plan_stop(size)
+        self.older_remains = set(self.folder.glob(PARTIAL))
         launch = Launch(flags, size, self.scratch)
         if stopped and (stopped := launch.wait_for(self._trigger(stop.moment, launch))):
             time.sleep(stop.delay)
@@ -216,13 +228,12 @@ class Soak:
             "after a step": lambda: len(re.findall(r"\d step:", launch.text)) >= lines,
             "after a validation": lambda: "validate step:" in launch.text,
             "in a save": lambda: "step:" in launch.text and self._remains(),
-            "in an export": lambda: (
-                "Job:" in launch.text and self._newest() == STEPS and self._remains()
-            ),
+            "in an export": lambda: self._newest() == STEPS and self._remains(),
         }[moment]
 
     def _remains(self) -> list[Path]:
-        return list(self.folder.glob("checkpoint/.titanlite-partial-*"))
+        """List what the launch in progress has half written."""
+        return [each for each in self.folder.glob(PARTIAL) if each not in self.older_remains]
 
     def _newest(self) -> int:
         steps = [int(path.name.split("-")[1]) for path in self.folder.glob("checkpoint/step-*")]
