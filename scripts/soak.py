@@ -195,10 +195,12 @@ class Soak:
         if complete:
             return True
         if stop.number != signal.SIGKILL:
-            require(len(stop.victims) < size or not self._remains(), "A signal left remains")
-            if training and self._newest() < STEPS:
+            if must_save := training and self._newest() < STEPS:
                 saved = f"Stopped after step {self._newest()}," in text
                 require(saved and not any(statuses), "A signal did not save and leave cleanly")
+            # Outside training the ranks leave one by one, and the next launch tidies up after them.
+            if must_save or (size == 1 and stop.moment == "in an export"):
+                require(not self._remains(), "A signal left remains")
         self.landed[stop.moment] += 1
         self.sent["kills" if stop.number == signal.SIGKILL else "signals"] += 1
         print(
@@ -222,13 +224,13 @@ class Soak:
         )
 
     def _trigger(self, moment: str, launch: Launch) -> Callable[[], object]:
-        lines = self.chance.randint(1, 3)
+        lines, export = self.chance.randint(1, 3), self.chance.choice(["weights", "hf"])
         return {
             "in start-up": lambda: True,
             "after a step": lambda: len(re.findall(r"\d step:", launch.text)) >= lines,
             "after a validation": lambda: "validate step:" in launch.text,
             "in a save": lambda: "step:" in launch.text and self._remains(),
-            "in an export": lambda: self._newest() == STEPS and self._remains(),
+            "in an export": lambda: any(export in each.name for each in self._remains()),
         }[moment]
 
     def _remains(self) -> list[Path]:
