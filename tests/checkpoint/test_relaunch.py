@@ -1,5 +1,6 @@
 """A relaunch does what its config asks, or says that it did not."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from runs import flip, listing, losses, run
 
 from titanlite.checkpoint.folder import CheckpointFolder
+from titanlite.checkpoint.location import LocalPath
 from titanlite.checkpoint.store import find_checkpoint
 from titanlite.errors import ConfigError
 from titanlite.shims import dcp
@@ -158,3 +160,18 @@ def test_an_interrupted_save_leaves_no_remains(out, monkeypatch):
             ),
         )
     assert listing(out) == ["step-2"]
+
+
+@pytest.mark.parametrize("writes", [1, 2, 3])
+def test_an_interrupted_start_leaves_no_trial_file(out, monkeypatch, writes):
+    write, count = LocalPath.write, itertools.count(1)
+
+    def interrupted(path, content):
+        write(path, content)
+        if next(count) == writes:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(LocalPath, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(out)
+    assert not list(out.rglob(".titanlite-partial-*")) and not (out / "metrics.jsonl").exists()

@@ -9,6 +9,7 @@ import socket
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from titanlite.checkpoint.location import LocalPath, Location, locate
 from titanlite.checkpoint.ranks import Ranks
@@ -27,9 +28,9 @@ def claimed(place: Path | Location, key: str) -> Iterator[None]:
         with writable(folder, key):
             if isinstance(folder, LocalPath):
                 held.enter_context(_locked(folder.path, key))
-            probe = folder / f"{PARTIAL}{uuid.uuid4().hex}"
-            probe.write(b"")
-            probe.delete()
+            with _removed_on_failure(probe := folder / _trial_name()):
+                probe.write(b"")
+                probe.delete()
         yield
 
 
@@ -38,15 +39,9 @@ def check_shared(folder: Location, ranks: Ranks, needed_bytes: int) -> None:
 
     `needed_bytes` is this rank's share of a checkpoint. A collective.
     """
-    trial, fault = folder / ranks.on_first(lambda: f"{PARTIAL}{uuid.uuid4().hex}"), None
-    try:
-        with writable(folder, "checkpoint.folder"):
-            (trial / str(ranks.rank)).write(b"")
-    except (ConfigError, RunError) as error:
-        fault = error
-    reports = ranks.gather((fault, needed_bytes))
+    trial, fault = folder / ranks.on_first(_trial_name), None
 
-    def check() -> None:
+    def check(reports: list[tuple[Any, int]]) -> None:
         faults, shares = zip(*reports, strict=True)
         if any(faults):
             raise next(filter(None, faults))
@@ -64,12 +59,14 @@ def check_shared(folder: Location, ranks: Ranks, needed_bytes: int) -> None:
                 "GB free. Make room before the first save."
             )
 
-    try:
-        ranks.on_first(check)
-    except (ConfigError, RunError):
-        with contextlib.suppress(OSError, RunError):
-            trial.delete()
-        raise
+    with _removed_on_failure(trial):
+        try:
+            with writable(folder, "checkpoint.folder"):
+                (trial / str(ranks.rank)).write(b"")
+        except (ConfigError, RunError) as error:
+            fault = error
+        reports = ranks.gather((fault, needed_bytes))
+        ranks.on_first(lambda: check(reports))
 
 
 @contextlib.contextmanager
@@ -87,6 +84,21 @@ def writable(folder: Location, key: str) -> Iterator[None]:
 
 def this_process() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _trial_name() -> str:
+    return f"{PARTIAL}{uuid.uuid4().hex}"
+
+
+@contextlib.contextmanager
+def _removed_on_failure(trial: Location) -> Iterator[None]:
+    """Leave no trial file behind after an error or a signal."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError, RunError):
+            trial.delete()
+        raise
 
 
 @contextlib.contextmanager
