@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import torch
 
-from titanlite.build import build_engine
+from titanlite.build import build_engine, policy_for
 from titanlite.cli import report
 from titanlite.config import Config, Shape, load_config, model_shape
 from titanlite.data import make_batch
@@ -21,8 +21,8 @@ from titanlite.parallel.layout import Layout
 from titanlite.parallel.spawn import run_ranks
 from titanlite.parallel.world import World, local_device
 from titanlite.planning.dry_run import PASSES, dry_run, trace_step
-from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks
+from titanlite.planning.workload import Workload, plan_workload
 from titanlite.shims.noise import silence_libraries
 
 TOLERANCE = 0.1
@@ -91,9 +91,9 @@ def expand(case: str) -> list[str]:
     return [flag for name, _, value in pairs for flag in f"{WORDS[name]} {value}".split()]
 
 
-def _job(size: int, flags: list[str]) -> Job:
+def _job(size: int, flags: list[str]) -> Workload:
     config = load_config(flags)
-    return make_job(config, model_shape(config.model), size)
+    return plan_workload(config, model_shape(config.model), size)
 
 
 def on_fake_tensors(size: int, flags: list[str]) -> tuple[float, float]:
@@ -101,31 +101,32 @@ def on_fake_tensors(size: int, flags: list[str]) -> tuple[float, float]:
     silence_libraries()
     job = _job(size, flags)
     estimate, rank = max((each.total, rank) for rank, each in enumerate(estimate_ranks(job)))
-    return estimate, dry_run(job.config, job.shape, job.layout, rank) / GIB
+    return estimate, dry_run(job.config, job.policy, rank) / GIB
 
 
 def for_real(size: int, flags: list[str], *, gpus: bool) -> tuple[float, float]:
     job = _job(size, flags)
     peak = max(run_ranks(size, _real_peak, job.config, job.shape, job.layout, gpus=gpus))
-    return max(
-        each.total for each in estimate_ranks(Job(job.config, job.shape, job.layout, on_gpu=gpus))
-    ), peak / GIB
+    if not gpus:
+        job = Workload(
+            job.config, policy_for(job.config, job.shape, job.layout, torch.device("cpu"))
+        )
+    return max(each.total for each in estimate_ranks(job)), peak / GIB
 
 
 def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
     if (device := local_device()).type == "cpu":
-        return trace_step(config, shape, layout)
+        return trace_step(config, policy_for(config, shape, layout, device))
     world = World(
         layout, device, meshed=layout.world_size > 1 or config.training.enable_cpu_offload
     )
-    engine = build_engine(config, shape, world, separator=0)
+    engine = build_engine(config, shape, world)
     engine.initialize()
     size = (min(layout.accumulation, PASSES) * layout.local_batch, config.training.seq_len + 1)
     for step in (1, 2):
         torch.cuda.reset_peak_memory_stats()  # the first step also holds the compiler's benchmarks
         rows = np.random.default_rng(step).integers(shape.vocab_size, size=size)
-        engine.optimizer.step(step, config.optimizer.lr, engine.runner.train(make_batch(rows)))
-        engine.weights_changed()
+        engine.update(step, config.optimizer.lr, engine.runner.train(make_batch(rows)))
     return torch.cuda.max_memory_allocated()
 
 

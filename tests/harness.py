@@ -65,9 +65,20 @@ def build(config, world_size=1):
 
     shape = model_shape(config.model)
     world = World(resolve_layout(config, shape, world_size), local_device(), meshed=world_size > 1)
-    engine = build_engine(config, shape, world, separator=1)
+    engine = build_engine(config, shape, world)
     engine.initialize()
     return engine
+
+
+def policy_of(config, world_size=1):
+    """On the CPU."""
+    import torch
+
+    from titanlite.build import policy_for
+    from titanlite.parallel.layout import resolve_layout
+
+    shape = model_shape(config.model)
+    return policy_for(config, shape, resolve_layout(config, shape, world_size), torch.device("cpu"))
 
 
 def random_rows(engine, seed=0):
@@ -86,6 +97,4 @@ def random_batch(engine, seed=0):
 
 
 def step(engine, number, lr=1e-2):
-    result = engine.optimizer.step(number, lr, engine.runner.train(random_batch(engine, number)))
-    engine.weights_changed()
-    return result
+    return engine.update(number, lr, engine.runner.train(random_batch(engine, number)))

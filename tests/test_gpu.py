@@ -43,9 +43,6 @@ def test_verify_runs_on_it():
     ],
 )
 def test_gradients_equal_the_cpus_in_float32(name, tolerance):
-    from titanlite.parallel.runner import Runner
-    from titanlite.parallel.world import World
-
     torch.compiler.reset()
     config = case(name, "--training.mixed_precision_param float32" * ("bf16" not in name), SIZE)
     engine = build(config)
@@ -54,13 +51,12 @@ def test_gradients_equal_the_cpus_in_float32(name, tolerance):
     rows = random_rows(engine)
     rows[:, 37::101] = 1  # ends of documents
     rows = make_batch(rows, 1 if engine.config.model.document_masking else None)
-    plain = config.replace({"training.gather_once_per_step": False})
-    expected = Runner(
-        [reference], plain, World(engine.world.layout, torch.device("cpu"), meshed=False), 1
-    ).train(rows)
-    torch.testing.assert_close(
-        engine.runner.train(rows).cpu(), expected, rtol=tolerance / 10, atol=0
-    )
+    ids, labels, positions = map(torch.from_numpy, rows)
+    expected = reference(ids, positions, labels)
+    expected.backward()
+    loss, tokens = engine.runner.train(rows).tolist()
+    assert loss == pytest.approx(expected.item(), rel=tolerance / 10)
+    assert tokens == (labels >= 0).sum()
     for (key, ours), theirs in zip(
         engine.parts[0].named_parameters(), reference.parameters(), strict=True
     ):

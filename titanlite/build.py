@@ -1,6 +1,7 @@
-"""The only place where the parts are wired together."""
+"""Builds a rank's share of the model and what trains it. Only here are the parts wired together."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,22 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from titanlite.config import Config, Shape
-from titanlite.config.checks import ZERO_BUBBLE
+from titanlite.config.roles import Counts, count_model
 from titanlite.errors import ConfigError
-from titanlite.float8.convert import apply_float8, has_float8_matmul, refresh_scales
-from titanlite.float8.selection import choose_layers, describe
+from titanlite.float8.convert import apply_float8, refresh_scales
 from titanlite.log import logger
 from titanlite.models import Decoder, create_model
-from titanlite.optim import Optimizer
-from titanlite.optim.adamw import AdamW, narrow_update
+from titanlite.models.declarations import model_inventory
+from titanlite.models.initialize import InitialValues
+from titanlite.models.projection import Fuse, unfused
+from titanlite.optim import Optimizer, StepResult
+from titanlite.optim.adamw import AdamW
+from titanlite.optim.external import External, Factory
 from titanlite.optim.muon import Muon
-from titanlite.optim.optimizer import Rule
-from titanlite.parallel.compile import compile_blocks, compile_loss, compiled
+from titanlite.optim.rule import Rule, Trainable
+from titanlite.parallel.compile import compile_blocks, compiler
 from titanlite.parallel.context import apply_context_parallel
-from titanlite.parallel.fsdp import apply_fsdp
-from titanlite.parallel.layout import stage_layers, stage_ranks
+from titanlite.parallel.copies import WorkingCopies
+from titanlite.parallel.fsdp import allow_unused_parameters, apply_fsdp
+from titanlite.parallel.layout import Layout
 from titanlite.parallel.pipeline import PipelineRunner
-from titanlite.parallel.recompute import block_forwards
+from titanlite.parallel.policy import CPU, Machine, Policy, compute_dtype_name, resolve_policy
+from titanlite.parallel.recompute import block_forwards, mark_recomputed_layers
 from titanlite.parallel.runner import Runner
 from titanlite.parallel.tensor import apply_tensor_parallel
 from titanlite.parallel.weights import initialize, materialize
@@ -37,154 +43,180 @@ class Engine:
     """This rank's share of the model, and what trains it."""
 
     config: Config
-    shape: Shape
+    policy: Policy
     world: World
     parts: list[Decoder]  # one, or this rank's pipeline stages
     runner: Runner
-    optimizer: Optimizer
+    optimizer: Optimizer  # it has no parameters if the engine is not for training
+
+    @property
+    def shape(self) -> Shape:
+        return self.policy.shape
+
+    @property
+    def counts(self) -> Counts:
+        return count_model(self.policy.inventory, self.shape, self.policy.seq_len)
 
     def weights(self) -> dict[str, Tensor]:
-        """By name, sharing the parameters' memory. After writing into them, call `weights_changed`."""
+        """Return the weights by name. After writing into them, call `weights_changed`."""
         return {name: plain(each) for part in self.parts for name, each in part.named_parameters()}
 
-    def initialize(self) -> None:
-        for part in self.parts:
-            initialize(part, self.config.debug.seed, self.world.device)
+    def initialize(self, names: Collection[str] | None = None) -> None:
+        """Give every weight, or those named, its initial values."""
+        model, seed = self.config.model, self.config.debug.seed
+        values = InitialValues(model, self.shape, self.policy.inventory, seed)
+        initialize(self.weights(), values, names)
         self.weights_changed()
 
+    def update(self, step: int, lr: float, share: Tensor) -> StepResult:
+        """Update the weights from the gradients that `runner.train` left."""
+        result = self.optimizer.step(step, lr, share)
+        self._refresh_scales()
+        return result
+
     def weights_changed(self) -> None:
-        float8, offloaded = self.config.float8, self.config.training.enable_cpu_offload
-        # An offloaded weight loses its precomputed scale on the way to the device, and is scaled there.
-        if float8.enable and float8.precompute_float8_dynamic_scale_for_fsdp and not offloaded:
+        self.runner.copies.outdate()
+        self._refresh_scales()
+
+    def _refresh_scales(self) -> None:
+        # An offloaded weight loses its precomputed scale on the way to the device.
+        if self.policy.float8 and self.policy.float8.precomputes_scales and not self.policy.offload:
             refresh_scales(nn.ModuleList(self.parts))
 
 
-def build_engine(
-    config: Config, shape: Shape, world: World, separator: int | None = None
-) -> Engine:
-    """The weights have memory but no values yet: initialize or load them."""
-    _check_machine(config, world.device, separator)
-    parts = build_parts(config, shape, world)
-    for part in parts:
-        materialize(
-            part, torch.device("cpu") if config.training.enable_cpu_offload else world.device
-        )
-    runner = (PipelineRunner if world.layout.pipeline > 1 else Runner)(
-        parts, config, world, separator
-    )
-    optimizer = _build_optimizer(config, shape, world, parts)
-    world.set_timeout(
-        config.comm.init_timeout_seconds
-    )  # a mesh's groups begin with torch's default
-    return Engine(config, shape, world, parts, runner, optimizer)
-
-
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    name = config.training.mixed_precision_param
-    return getattr(
-        torch, name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32"
-    )
+    return getattr(torch, compute_dtype_name(config, gpu=device.type == "cuda"))
 
 
-def build_parts(config: Config, shape: Shape, world: World) -> list[Decoder]:
-    """On the meta device: float8, tensor and context parallelism, checkpointing, compile, FSDP."""
-    layout, dtype = world.layout, compute_dtype(config, world.device)
-    float8_layers = _choose_float8_layers(config, shape, world)
-    forwards = block_forwards(
-        config.activation_checkpoint, shape.n_layers, reduced_outputs=layout.tensor > 1
-    )
-    if config.compile.covers("model"):
-        forwards = compile_blocks(config, forwards)
-    if overlapped := config.parallelism.enable_async_tensor_parallel:
+def policy_for(config: Config, shape: Shape, layout: Layout, device: torch.device) -> Policy:
+    """Resolve the policy for this device, and for the model as the user's code declares it."""
+    machine = CPU
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        machine = Machine(float8_matmul=capability >= (8, 9), prefers_cudnn=capability >= (9, 0))
+    return resolve_policy(config, shape, model_inventory(config.model, shape), layout, machine)
+
+
+def build_engine(config: Config, shape: Shape, world: World, *, training: bool = True) -> Engine:
+    """Build the engine. Its weights have memory but no values yet: initialize or load them."""
+    policy = policy_for(config, shape, world.layout, world.device)
+    return assemble(config, policy, world, build_parts(config, policy, world), training=training)
+
+
+def build_parts(config: Config, policy: Policy, world: World) -> list[Decoder]:
+    """Build this rank's stages on the meta device, and apply each technique to them in turn."""
+    _announce(config, policy)
+    layout, fuse = world.layout, _fuse(policy, policy.compile_loss)
+    forwards = block_forwards(policy)
+    if policy.compile_blocks:
+        forwards = compile_blocks(policy, forwards)
+    if policy.async_tp:
         async_tp.enable(world.axis("tensor"))
     parts = []
-    for layers, rank in zip(stage_layers(config, shape), stage_ranks(config), strict=True):
+    for layers, rank in zip(policy.stages, policy.stage_ranks, strict=True):
         if rank != world.pipeline_rank:
             continue
-        model = create_model(config.model, shape, layers, dtype)
-        if model.head is not None:
-            model.head.chunk_tokens = config.training.loss_chunk_tokens
-        if config.float8.enable:
-            apply_float8(
-                model, config.float8, float8_layers, world.device, fsdp=world.mesh is not None
-            )
+        model = create_model(config.model, policy.shape, layers, getattr(torch, policy.dtype))
+        _configure(model, policy, fuse)
+        if policy.float8:
+            apply_float8(model, policy.float8, world.device, unfused if policy.offload else fuse)
         if config.model.print_after_conversion:
             logger.info("%s", model)
         if layout.tensor > 1:
-            apply_tensor_parallel(model, world.axis("tensor"), overlapped=overlapped)
+            apply_tensor_parallel(model, world.axis("tensor"), policy)
         if layout.context > 1:
-            apply_context_parallel(model, world.axis("context"), layout.tensor)
+            apply_context_parallel(model, world.axis("context"))
+        mark_recomputed_layers(model, policy)
         for index, block in model.layers.items():
             block.forward = partial(forwards[int(index)], block)  # type: ignore[method-assign,arg-type]
-        if config.compile.covers("loss"):
-            compile_loss(config, model)
-        if world.mesh is not None:
-            apply_fsdp(model, config, world)
+        if policy.sharding:
+            apply_fsdp(model, policy.sharding, world)
+            if config.model.custom:
+                allow_unused_parameters(model)
         parts.append(model)
     return parts
 
 
-def _choose_float8_layers(config: Config, shape: Shape, world: World) -> set[str]:
-    if not config.float8.enable:
-        return set()
-    reasons = choose_layers(config, shape, world.layout)
-    logger.info("%s", describe(reasons, config))
-    if config.float8.emulate or not has_float8_matmul(world.device):
-        logger.info("Float8 matmuls are emulated: the same rounding, without the speed.")
-    if not config.compile.covers("model"):
-        logger.warning(
-            "Float8 without compile will be slow, because its casts are not fused. Add --compile.enable."
-        )
-    return {name for name, reason in reasons.items() if reason is None}
-
-
-def _build_optimizer(config: Config, shape: Shape, world: World, parts: list[Decoder]) -> Optimizer:
-    rest: dict[str, Tensor] = {
-        name: each for part in parts for name, each in part.named_parameters()
-    }
-    groups: list[tuple[Rule, dict[str, Tensor]]] = []
-    if config.optimizer.name == "Muon":
-        matrices = {
-            name: rest.pop(name)
-            for name in list(rest)
-            if name.startswith("layers.") and rest[name].ndim == 2
-        }
-        groups.append(
-            (Muon(config.optimizer, shape, world, matrices, parts[0].compute_dtype), matrices)
-        )
-    narrow = (
-        compiled(config, narrow_update, dynamic=True) if config.compile.enable else narrow_update
-    )
-    return Optimizer([*groups, (AdamW(config.optimizer, narrow), rest)], config, world)
-
-
-def _check_machine(config: Config, device: torch.device, separator: int | None) -> None:
-    problems, on_gpu = [], device.type == "cuda"
-    if config.model.document_masking and on_gpu and not config.compile.covers("model"):
-        problems.append(
-            "On a GPU, model.document_masking uses a kernel that only compile builds. Set compile.enable."
-        )
-    if (
-        config.parallelism.enable_async_tensor_parallel
-        and config.float8.enable
-        and on_gpu
-        and not has_float8_matmul(device)
-    ):
-        problems.append(
-            "parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to emulate."
-        )
-    schedule = config.parallelism.pipeline_parallel_schedule
-    if (
-        config.parallelism.pipeline_parallel_degree > 1
-        and schedule in ZERO_BUBBLE
-        and torch.__version__ < "2.13"
-    ):
-        problems.append(
-            f'parallelism.pipeline_parallel_schedule = "{schedule}" needs torch 2.13 or newer, and this is '
-            f"{torch.__version__}. Use Interleaved1F1B."
-        )
-    if problems:
-        raise ConfigError(*problems)
+def assemble(
+    config: Config, policy: Policy, world: World, parts: list[Decoder], *, training: bool = True
+) -> Engine:
+    """Give the parts their memory, a runner and an optimizer."""
     if config.debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    for part in parts:
+        materialize(part, torch.device("cpu") if policy.offload else world.device)
+    copies = WorkingCopies(parts[0], policy, _fuse(policy, policy.compile_loss))
+    runner = (PipelineRunner if policy.schedule else Runner)(parts, policy, world, copies)
+    declared = policy.inventory.weights
+    trainables = [
+        Trainable(name, parameter, declared[name], copies.by_weight.get(parameter))
+        for part in parts
+        for name, parameter in part.named_parameters()
+        if training and declared[name].trainable
+    ]
+    rules = _update_rules(config, policy, world, trainables) if training else []
+    optimizer = Optimizer(trainables, rules, config.training, policy, world)
+    if config.model.custom:
+        optimizer.watch_for_idle_parameters([n for n, each in declared.items() if each.trainable])
+    world.set_timeout(config.comm.init_timeout_seconds)  # a mesh's groups begin with torch's own
+    return Engine(config, policy, world, parts, runner, optimizer)
+
+
+def _configure(model: Decoder, policy: Policy, fuse: Fuse) -> None:
+    model.attention_backend = policy.attention_backend
+    for name, parameter in model.named_parameters():
+        declared = policy.inventory.weights.get(name)
+        if declared is None or declared.size != parameter.shape:
+            raise ConfigError(
+                f"model.converters gives a pipeline stage {name}, which the whole model lacks or "
+                "has in another size. A converter must treat a layer alike in every stage."
+            )
+        parameter.requires_grad_(declared.trainable)
+    if model.head is not None:
+        model.head.chunk_tokens, model.head.z_loss = policy.chunk_tokens, policy.z_loss
+        model.head.fuse = fuse
+
+
+def _fuse(policy: Policy, wanted: bool) -> Fuse:
+    return compiler(policy.backend) if wanted else unfused
+
+
+def external_optimizer(config: Config, policy: Policy) -> Factory | None:
+    """Return what makes the user's own optimizer, once it is known to be right in this layout."""
+    if ":" not in config.optimizer.name:
+        return None
+    weights, layout = policy.inventory.weights.values(), policy.layout
+    factory = Factory(config.optimizer, any(x.weight_decay for x in weights if x.trainable))
+    shards = layout.shard * layout.context * layout.tensor
+    factory.refuse_if_wrong(splits_weights=shards > 1, splits_layers=layout.pipeline > 1)
+    return factory
+
+
+def _update_rules(
+    config: Config, policy: Policy, world: World, trainables: list[Trainable]
+) -> list[Rule]:
+    """Hand every trainable parameter to exactly one rule."""
+    settings, fuse = config.optimizer, _fuse(policy, policy.compile_update)
+    if factory := external_optimizer(config, policy):
+        return [External(trainables, factory)]
+    rules: list[Rule] = []
+    if settings.name == "Muon":
+        matrices = [each for each in trainables if each.declared.role.muon]
+        trainables = [each for each in trainables if not each.declared.role.muon]
+        rules.append(Muon(matrices, settings, world, policy.dtype, fuse))
+    return [*rules, AdamW(trainables, settings, fuse if policy.compile_update else None)]
+
+
+def _announce(config: Config, policy: Policy) -> None:
+    if config.model.attention_backend != "auto" and not policy.machine.gpu:
+        logger.info("model.attention_backend chooses among GPU kernels. A CPU has only one.")
+    if policy.float8 is None:
+        return
+    logger.info("%s", policy.float8)
+    if policy.float8.emulated or not policy.machine.gpu:
+        logger.info("Float8 matmuls are emulated: the same rounding, without the speed.")
+    if not policy.compile_blocks:
+        logger.warning(
+            "Float8 without compile will be slow, as its casts are not fused. Add --compile.enable."
+        )

@@ -43,7 +43,7 @@ class Trainer:
             start, self.engine, self.corpus, self.loader, self.saver = set_up(config, resources)
             self.config, self.world = start.config, self.engine.world
             self.records = open_records(start, self.world, self.saver, resources)
-            flops = self.engine.shape.flops_per_token(self.config.training.seq_len)
+            flops = self.engine.counts.flops_per_token
             self.reporter = Reporter(self.config, self.world, self.records, flops, start.step)
             self._hooks = Hooks(callbacks, self.engine, self.reporter)
             self._resources = resources.pop_all()
@@ -71,9 +71,7 @@ class Trainer:
             batch = next(self.loader)
         share = self.engine.runner.train(batch)
         self._hooks.before_update(self.step, self.tokens_seen, share)
-        result = self.engine.optimizer.step(self.step, learning_rate(self.config, self.step), share)
-        self.engine.weights_changed()
-        return result
+        return self.engine.update(self.step, learning_rate(self.config, self.step), share)
 
     def save(self) -> None:
         """Save a checkpoint, unless this step has one already or the run has diverged."""

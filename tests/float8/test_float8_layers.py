@@ -2,15 +2,13 @@ import pytest
 import torch
 from flags import case, supported
 from graphs import interpreted
-from harness import build, random_batch, step
+from harness import build, policy_of, random_batch, step
 
 from titanlite.build import build_parts
-from titanlite.config import load_config, model_shape
+from titanlite.config import load_config
 from titanlite.errors import ConfigError
 from titanlite.float8.convert import is_float8
 from titanlite.float8.health import cast_losses, measuring_health
-from titanlite.float8.selection import choose_layers
-from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
 from titanlite.parallel.world import World
 from titanlite.shims.tensors import local
@@ -54,8 +52,7 @@ def test_the_automatic_filter_sees_a_ranks_own_shapes():
     )
     for degree, expected in ((1, 4), (8, 1)):
         config = load_config([*flags.split(), "--parallelism.tensor_parallel_degree", str(degree)])
-        shape = model_shape(config.model)
-        reasons = choose_layers(config, shape, resolve_layout(config, shape, 8))
+        reasons = policy_of(config, 8).float8.reasons
         assert sum(why is None for why in reasons.values()) == 32 * expected
 
 
@@ -75,10 +72,8 @@ def test_gradients_are_those_of_float32_to_float8s_precision(name):
 def test_the_matmuls_meet_cudas_shape_and_stride_rules(name):
     """The meta device checks them, and a CPU does not."""
     config = case(f"bf16 {name}")
-    shape = model_shape(config.model)
-    (model,) = build_parts(
-        config, shape, World(resolve_layout(config, shape, 1), torch.device("cpu"), meshed=False)
-    )
+    policy = policy_of(config)
+    (model,) = build_parts(config, policy, World(policy.layout, torch.device("cpu"), meshed=False))
     ids = torch.zeros(2, 32, dtype=torch.int64, device="meta")
     # In 2.11 the meta device lacks the bfloat16 head's matmul into float32, which CUDA has.
     labels = ids if config.float8.head or torch.__version__ >= "2.13" else None
@@ -106,7 +101,9 @@ def health(name, size=1, outlier=False):
     engine, twin = build(case(name), size), build(case(name), size)
     for each in (engine, twin) if outlier else ():
         each.weights()["layers.1.attention.out.weight"][0, 0] = 1e4
-    with measuring_health(engine.parts, engine.world) as tags:
+    with measuring_health(
+        engine.parts, engine.policy.float8, engine.world.device, engine.world.max
+    ) as tags:
         step(engine, 1)
     step(twin, 1)
 

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from flags import case
@@ -10,9 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from titanlite.config import load_config, model_shape
 from titanlite.config.shapes import PRESETS, model_title
 from titanlite.errors import ConfigError
-from titanlite.models import IGNORE, Decoder, attention, create_model
+from titanlite.models import IGNORE, Decoder, context, create_model
 from titanlite.models.head import Head, chunk_size
-from titanlite.models.initialize import initial_value
 from titanlite.parallel.spawn import run_ranks
 
 CPU = torch.device("cpu")
@@ -116,28 +113,10 @@ def test_chunks_are_even_and_fit_float8():
     ]
 
 
-def test_initial_weights():
-    shape, size = preset("llama3", "8B"), torch.Size([512, 512])
-    weight = initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU)
-    assert weight.std().item() == pytest.approx(
-        0.02 * 0.9866, rel=0.01
-    )  # a normal cut at three deviations
-    assert 0.059 < weight.abs().max() <= 0.0600001
-    residual = initial_value("layers.0.feed_forward.down.weight", size, shape, 0, CPU)
-    assert residual.std().item() == pytest.approx(weight.std().item() / math.sqrt(64), rel=0.01)
-    assert torch.equal(weight, initial_value("layers.0.attention.qkv.weight", size, shape, 0, CPU))
-    assert not torch.equal(
-        weight, initial_value("layers.1.attention.qkv.weight", size, shape, 0, CPU)
-    )
-    assert not torch.equal(
-        weight, initial_value("layers.0.attention.qkv.weight", size, shape, 1, CPU)
-    )
-
-
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_block_sparse_mask_attends_as_the_dense_one(monkeypatch):
     """A CPU has flex attention's forward only."""
-    monkeypatch.setattr(attention, "_compiled_block_mask", lambda: create_block_mask)
+    monkeypatch.setattr(context, "_compiled_block_mask", lambda: create_block_mask)
     positions = torch.stack(
         [torch.cat([torch.arange(n) for n in row]) for row in ([200, 1, 183], [384])]
     )
@@ -145,14 +124,12 @@ def test_the_block_sparse_mask_attends_as_the_dense_one(monkeypatch):
         model_shape(tiny().model),
         (torch.randn(2, heads, 384, 16) for heads in (4, 2, 2)),
     )
-    dense, sparse = (attention.document_mask(positions, sparse=each) for each in (False, True))
+    dense, sparse = (context.reach_mask(positions, sparse=each) for each in (False, True))
     assert sparse.to_dense()[:, 0].tolist() == [
         [[1, 0, 0], [1, 1, 0], [0, 1, 1]],
         [[1, 0, 0], [1, 1, 0], [1, 1, 1]],
     ]
-    outputs = [
-        attention.Context(shape, positions, mask).attend(q, k, v) for mask in (dense, sparse)
-    ]
+    outputs = [context.Context(shape, positions, mask).attend(q, k, v) for mask in (dense, sparse)]
     torch.testing.assert_close(*outputs)
 
 

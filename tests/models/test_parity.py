@@ -3,9 +3,10 @@
 import pytest
 import torch
 import transformers
-from harness import tiny
+from harness import build, tiny
 
 from titanlite.config import model_shape
+from titanlite.data import make_batch
 from titanlite.models import IGNORE, Decoder
 from titanlite.models.fusion import split
 
@@ -108,11 +109,6 @@ def test_logits_at_distant_positions(family):
 
 
 def test_document_masking_equals_each_document_alone():
-    from titanlite.data import make_batch
-    from titanlite.parallel.layout import resolve_layout
-    from titanlite.parallel.runner import Runner
-    from titanlite.parallel.world import World
-
     ours, theirs = pair("qwen3", document_masking=True)
     config, end = tiny("--model.name qwen3 --model.document_masking"), 1
     rows = [
@@ -123,8 +119,9 @@ def test_document_masking_equals_each_document_alone():
         [torch.cat([torch.randint(2, 320, (n - 1,)), torch.tensor([end])]) for n in row]
         for row in rows
     ]
-    world = World(resolve_layout(config, ours.shape, 1), torch.device("cpu"), meshed=False)
-    loss, tokens = Runner([ours], config, world, end).train(
+    engine = build(config)
+    engine.parts[0].load_state_dict(ours.state_dict())
+    loss, tokens = engine.runner.train(
         make_batch(torch.stack(list(map(torch.cat, documents))).numpy(), end)
     )
     expected = sum(
@@ -138,4 +135,4 @@ def test_document_masking_equals_each_document_alone():
     expected.backward()
     assert tokens == 66 - 6
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
-    assert_same_gradients(ours, theirs)
+    assert_same_gradients(engine.parts[0], theirs)

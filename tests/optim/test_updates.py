@@ -107,7 +107,7 @@ def test_muon_equals_torchs_on_each_logical_matrix():
 @pytest.mark.parametrize("size", [(48, 96), (96, 48)])
 def test_orthogonalizing_brings_singular_values_near_one(size):
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalize(torch.randn(size) * 1e-4)) / (0.2 * 96**0.5)
+    values = torch.linalg.svdvals(orthogonalize(torch.randn(size) / 70)) / (0.2 * 96**0.5)
     assert 0.65 < values.min() < values.max() < 1.25
 
 

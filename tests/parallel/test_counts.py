@@ -133,15 +133,16 @@ def test_a_step_never_waits_for_the_device():
     assert seen["_fused_adamw_"] == 2 and not seen["_local_scalar_dense"] and not seen["nonzero"]
 
 
-def test_weights_are_cast_once_per_step_on_request():
+def test_weights_are_cast_once_per_step():
+    """A user's own block may read the weights, so there it takes a request."""
     counts = []
-    for name in ("tensorwise accumulate", "tensorwise accumulate once"):
-        engine = build(case(name))
+    for name in ("own", "own once", ""):
+        engine = build(case(f"tensorwise accumulate {name}"))
         with Operators() as seen:
             engine.runner.train(random_batch(engine))
         counts.append(seen["max"])
     # 8 layers and 8 microbatches. Each scales its input and gradient twice, and its weight twice or not at all.
-    assert counts == [8 * 8 * 6, 8 * 8 * 4 + 8]
+    assert counts == [8 * 8 * 6, 8 * 8 * 4 + 8, 8 * 8 * 4 + 8]
 
 
 def test_memory_does_not_grow_with_steps():
@@ -173,8 +174,10 @@ def count_collectives(names):
             sum(n for op, n in seen.items() if kind in op.replace("_", "")) for kind in kinds
         )
     with interpreted() as graphs:
-        step(build(case("compile tensorwise gather8", BLOCKS), 2), 1)
-    return counts, [str(each.dtype) for each in saved(graphs[0])]
+        step(
+            build(case("compile tensorwise gather8", BLOCKS, "--training.local_batch_size 3"), 2), 1
+        )
+    return counts, [list(each.shape) for each in saved(graphs[0]) if "float8" in str(each.dtype)]
 
 
 def test_collectives_per_step_and_no_float8_weight_saved():
@@ -190,9 +193,9 @@ def test_collectives_per_step_and_no_float8_weight_saved():
         "fsdp muon": (8, 5, 1, 2),
         "cp": (8, 5, 1, 8),
     }
-    counts, dtypes = run_ranks(2, count_collectives, list(expected))[0]
+    counts, kept = run_ranks(2, count_collectives, list(expected))[0]
     assert counts == expected
-    assert dtypes and not any("float8" in each for each in dtypes)
+    assert all(each[0] == 96 for each in kept)  # tokens
 
 
 def gradient_dtypes_on_the_wire():

@@ -13,7 +13,8 @@ from graphs import interpreted
 
 from titanlite.parallel.spawn import run_ranks
 from titanlite.shims.async_tp import count_fused_calls
-from titanlite.verify.compare import compare, limits, measure, plain_config
+from titanlite.verify.compare import compare, limits
+from titanlite.verify.measure import measure, plain_config
 
 CPU = torch.device("cpu")
 QUICK = {

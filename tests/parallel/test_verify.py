@@ -7,15 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from flags import case
-from harness import titanlite, words
-from torch.distributed.tensor import DTensor
+from harness import policy_of, titanlite, words
 
-from titanlite.config import load_config, model_shape
-from titanlite.float8.selection import choose_layers
+from titanlite.build import policy_for
+from titanlite.config import load_config
 from titanlite.parallel import tensor
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
-from titanlite.verify.compare import compare, limits, measure, plain_config
+from titanlite.verify.compare import compare, limits
+from titanlite.verify.measure import measure, plain_config
 from titanlite.verify.shrink import shrink
 
 CPU = torch.device("cpu")
@@ -32,23 +32,17 @@ def misplacing_rows(parallelize):
     return faulty
 
 
-def dropping_a_reduction(parallelize):
+def dropping_a_reduction(reading_locally):
     """A norm's gradient stays each rank's own."""
 
-    def faulty(module, mesh, *arguments, **options):
-        parallelize(module, mesh, *arguments, **options)
-        if isinstance(module, torch.nn.RMSNorm):
-            module.forward = lambda x: DTensor.from_local(
-                torch.nn.functional.rms_norm(
-                    x.to_local(), module.normalized_shape, module.weight.to_local(), 1e-5
-                ),
-                mesh,
-                x.placements,
-            )
+    def read(module):
+        weight = module._parameters["weight"]
+        return weight if weight.device_mesh.ndim > 1 else weight.to_local()
 
-    return faulty
+    return lambda kind, keys: type(kind.__name__, (kind,), {"weight": property(read)})
 
 
+TARGETS = {misplacing_rows: "parallelize_module", dropping_a_reduction: "_reading_locally"}
 FAULTS = [
     (fault, name)
     for fault in (misplacing_rows, dropping_a_reduction)
@@ -59,7 +53,7 @@ FAULTS = [
 def run_faults():
     results = []
     for fault, name in FAULTS:
-        with mock.patch.object(tensor, "parallelize_module", fault(tensor.parallelize_module)):
+        with mock.patch.object(tensor, TARGETS[fault], fault(getattr(tensor, TARGETS[fault]))):
             results.append(measure(case(f"tp {name}"), dist.get_world_size()))
     return results
 
@@ -94,9 +88,7 @@ def test_shrinking_keeps_every_feature():
             "--training.global_batch_size 1024 --model.qk_norm",
         )
     )
-    shape = model_shape(config.model)
-    small, ranks = shrink(config, shape, resolve_layout(config, shape, 1024))
-    shape = model_shape(small.model)
+    small, shape, ranks = shrink(config, policy_of(config, 1024))
     layout = resolve_layout(small, shape, ranks)
     assert (str(layout), layout.accumulation) == ("pipeline 2 x shard 2 x context 2 x tensor 2", 2)
     assert (
@@ -107,7 +99,9 @@ def test_shrinking_keeps_every_feature():
         config.compile,
         "full",
     )
-    kept = [name for name, why in choose_layers(small, shape, layout).items() if why]
+    kept = [
+        name for name, why in policy_for(small, shape, layout, CPU).float8.reasons.items() if why
+    ]
     assert sorted(kept) == sorted(
         [f"layers.{n}.attention.qkv" for n in range(4)] + ["layers.0.feed_forward.down"]
     )

@@ -10,17 +10,16 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ROOT, tiny, titanlite, words
+from harness import ROOT, policy_of, tiny, titanlite, words
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
 from titanlite.config import load_config, model_shape
 from titanlite.config.devices import DEVICES
-from titanlite.parallel.layout import resolve_layout
 from titanlite.planning.dry_run import dry_run, trace_step
-from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks
 from titanlite.planning.traffic import traffic
+from titanlite.planning.workload import Workload, plan_workload
 from titanlite.shims.distributed import resolve_group
 from titanlite.shims.noise import silence_libraries
 from titanlite.shims.tracking import track_memory
@@ -96,18 +95,18 @@ def trace_cases():
     for size, flags in CASES:
         config = load_config(words(BASE, flags))
         job, rank = (
-            make_job(config, model_shape(config.model), size),
+            plan_workload(config, model_shape(config.model), size),
             config.parallelism.pipeline_parallel_degree - 1,
         )
         with Wire(job.layout) as wire:
-            results.append((dry_run(config, job.shape, job.layout, rank), wire.sent))
+            results.append((dry_run(config, job.policy, rank), wire.sent))
     return results
 
 
 def test_estimates_match_traced_steps():
     for (size, flags), (peak, sent) in zip(CASES, in_a_new_process(trace_cases), strict=True):
         config = load_config(words(BASE, flags))
-        job = make_job(config, model_shape(config.model), size)
+        job = plan_workload(config, model_shape(config.model), size)
         assert estimate_ranks(job)[-1].total == pytest.approx(peak / GIB, rel=0.1), flags
         for axis, expected in traffic(job, job.ranks[-1], DEVICES["h100-80gb"]).items():
             assert expected.sent == pytest.approx(sent[axis], rel=0.05, abs=2**20), (axis, flags)
@@ -131,12 +130,11 @@ def test_a_real_step_against_the_allocator_and_the_estimate():
     config = tiny(
         "--model.dim 128 --model.ffn_dim 512 --training.seq_len 256 --training.local_batch_size 4"
     )
-    shape = model_shape(config.model)
-    layout = resolve_layout(config, shape, 1)
+    policy = policy_of(config)
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
-        tracked = trace_step(config, shape, layout)
+        tracked = trace_step(config, policy)
     events = [
         each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"
     ]
@@ -144,7 +142,7 @@ def test_a_real_step_against_the_allocator_and_the_estimate():
         [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
     ).cumsum(0)
     assert tracked == pytest.approx(allocated.max().item(), rel=0.03)
-    assert estimate_ranks(Job(config, shape, layout, on_gpu=False))[0].total == pytest.approx(
+    assert estimate_ranks(Workload(config, policy))[0].total == pytest.approx(
         tracked / GIB, rel=0.1
     )
 

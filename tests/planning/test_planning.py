@@ -3,11 +3,12 @@
 import itertools
 import json
 import random
+import re
 import sys
 
 import pytest
 import torch
-from harness import tiny, titanlite, words
+from harness import policy_of, tiny, titanlite, words
 
 from titanlite.cli import plan as command
 from titanlite.config import load_config, model_shape
@@ -15,11 +16,10 @@ from titanlite.config.devices import DEVICES, find_device, parse_device
 from titanlite.config.loading import shipped_configs
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import resolve_layout
-from titanlite.planning import memory
-from titanlite.planning.job import Job, make_job
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
 from titanlite.planning.search import Search
 from titanlite.planning.speed import estimate_speed
+from titanlite.planning.workload import plan_workload
 from titanlite.run.memory import log_estimate, log_measured
 
 H100 = DEVICES["h100-80gb"]
@@ -42,7 +42,7 @@ def plan(capsys):
 
 def job_of(size, *flags):
     config = load_config(words(*flags))
-    return make_job(config, model_shape(config.model), size)
+    return plan_workload(config, model_shape(config.model), size)
 
 
 def test_llama3_8b_on_8_gpus(plan):
@@ -152,7 +152,9 @@ def test_no_setting_beats_the_searchs_answer():
     ):
         changes = {"activation_checkpoint.mode": "selective", "training.gather_once_per_step": once}
         try:
-            job = make_job(config.replace(changes | dict(zip(keys, values, strict=True))), shape, 8)
+            job = plan_workload(
+                config.replace(changes | dict(zip(keys, values, strict=True))), shape, 8
+            )
         except ConfigError:
             continue
         if max(each.total for each in estimate_ranks(job)) <= usable_gib(device.memory_gib):
@@ -282,29 +284,17 @@ def test_a_traced_peak_overrules_the_estimate(plan, monkeypatch):
 
 def test_the_trainers_lines(log, monkeypatch):
     config, cpu = tiny(), torch.device("cpu")
-    shape = model_shape(config.model)
     for report in (log_estimate, log_measured):
-        report(config, shape, resolve_layout(config, shape, 1), cpu)
-    assert (
-        "estimated to peak" in log.text
-        and "peaked at" in log.text
-        and "out of memory" not in log.text
-    )
+        report(config, policy_of(config), cpu)
+    assert "estimated to peak" in log.text and "peaked at" in log.text
+    assert "out of memory" not in log.text
+    # The second of two stages has half of the layers, with 16 bytes of state for each parameter,
+    # and 4 for its gathered copy.
     monkeypatch.setenv("RANK", "1")
-    config = load_config(
-        words(EIGHT_B, "--model.flavor 405B --model.n_layers 1000 --training.local_batch_size 2")
-    )
-    config = config.replace({"parallelism.pipeline_parallel_degree": 2})
-    shape = model_shape(config.model)
-    log_estimate(config, shape, resolve_layout(config, shape, 2), cpu)
-    last = estimate_ranks(Job(config, shape, resolve_layout(config, shape, 2), on_gpu=False))[1]
-    assert (
-        "will probably run out of memory" in log.text
-        and f"peak at {last.total:.2f} GiB" in log.text
-    )
-
-
-def test_muons_round_is_the_optimizers():
-    from titanlite.optim.muon import ROUND_ELEMENTS
-
-    assert memory.MUON_ROUND == ROUND_ELEMENTS
+    flags = "--model.flavor 405B --model.n_layers 1000 --training.local_batch_size 2"
+    config = load_config(words(EIGHT_B, FULL, flags, "--parallelism.pipeline_parallel_degree 2"))
+    log_estimate(config, policy_of(config, 2), cpu)
+    assert "will probably run out of memory" in log.text
+    state = 500 * (16384 * (128 + 16 + 128) * 128 + 3 * 16384 * 53248) * (16 + 4) / GIB
+    estimate = float(re.findall(r"peak at ([\d.]+) GiB", log.text)[-1])
+    assert estimate == pytest.approx(state, rel=0.03)

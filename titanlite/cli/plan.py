@@ -1,4 +1,7 @@
-"""`titanlite plan`: will it fit, and how should it be sharded? Only --dry-run and a pretrained model need torch."""
+"""`titanlite plan` says whether a job will fit, and how it should be sharded.
+
+It imports torch only for --dry-run, and for a user's own model or optimizer.
+"""
 
 import dataclasses
 import json
@@ -6,12 +9,13 @@ import json
 from titanlite.cli import command_parser, with_model
 from titanlite.config import load_config
 from titanlite.config.devices import DEVICES, parse_device
+from titanlite.config.roles import stock_inventory
 from titanlite.errors import ConfigError
 from titanlite.log import logger
-from titanlite.planning.job import make_job
 from titanlite.planning.memory import GIB
 from titanlite.planning.report import candidate_facts, make_plan, render
 from titanlite.planning.search import MOST_RANKS, Search
+from titanlite.planning.workload import plan_workload
 
 
 def main(argv: list[str]) -> None:
@@ -43,21 +47,29 @@ def main(argv: list[str]) -> None:
     device, (config, shape) = parse_device(options.device), with_model(load_config(flags))
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
-    if config.model.block or config.model.converters:
-        logger.warning(
-            "The estimate is for the standard block. --dry-run traces the model with your changes."
-        )
+    inventory = stock_inventory(shape)
+    if config.model.custom:
+        from titanlite.models.declarations import model_inventory
 
-    search = Search(config, shape, device)
+        inventory = model_inventory(config.model, shape)
+        logger.warning("Activations are estimated for the stock block. --dry-run traces yours.")
+    if ":" in config.optimizer.name:
+        logger.warning("The optimizer's memory and time are estimated as AdamW's.")
+
+    search = Search(config, shape, device, inventory)
     candidates = search.best(size) if options.search else []
     try:
-        job = make_job(config, shape, size)
+        work = plan_workload(config, shape, size, device, inventory)
     except ConfigError as error:
         if not candidates:
             raise
         logger.warning("%s\nThe figures below are for the search's first answer.", error)
-        job = candidates[0].job
-    plan = make_plan(job, device)
+        work = candidates[0].work
+    if ":" in config.optimizer.name:
+        from titanlite.build import external_optimizer
+
+        external_optimizer(work.config, work.policy)  # it refuses what training would
+    plan = make_plan(work, device)
     if options.search:
         plan["candidates"] = [candidate_facts(each) for each in candidates]
         if not any(each.fits for each in candidates):
@@ -65,8 +77,6 @@ def main(argv: list[str]) -> None:
     if options.dry_run:
         from titanlite.planning.dry_run import dry_run
 
-        plan["traced_gib"] = (
-            dry_run(job.config, shape, job.layout, plan["fullest_pipeline_rank"]) / GIB
-        )
+        plan["traced_gib"] = dry_run(work.config, work.policy, plan["fullest_pipeline_rank"]) / GIB
         plan["fits"] = plan["traced_gib"] <= plan["usable_gib"]
-    print(json.dumps(plan, indent=2) if options.json else render(plan, job))
+    print(json.dumps(plan, indent=2) if options.json else render(plan, work))

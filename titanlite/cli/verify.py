@@ -1,10 +1,9 @@
-"""`titanlite verify`: check a layout against one process."""
+"""`titanlite verify` checks a job in its layout against one process and plain torch."""
 
 from titanlite.cli import command_parser, with_model
 from titanlite.config import load_config
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.layout import resolve_layout
-from titanlite.verify.shrink import shrink
 
 
 def main(argv: list[str]) -> None:
@@ -20,14 +19,19 @@ def main(argv: list[str]) -> None:
     if options.world_size < 1:
         raise ConfigError(f"--world-size {options.world_size} must be at least 1.")
     config, shape = with_model(load_config(flags))
-    layout = resolve_layout(config, shape, options.world_size)
-    small, ranks = shrink(config, shape, layout)
-    print(f"The job is {layout}, with {shape.parameters:,} parameters.", flush=True)
 
+    import torch
+
+    from titanlite.build import external_optimizer, policy_for
     from titanlite.verify.report import verify
+    from titanlite.verify.shrink import shrink
 
-    if not verify(small, ranks):
+    layout = resolve_layout(config, shape, options.world_size)
+    policy = policy_for(config, shape, layout, torch.device("cpu"))
+    external_optimizer(config, policy)
+    print(f"The job is {layout}, with {policy.inventory.count():,} parameters.", flush=True)
+    if not verify(*shrink(config, policy)):
         raise RunError(
-            "FAILED: this layout does not train the same model as one process. Do not launch it."
+            "FAILED: this job is not shown to train the model rightly. Do not launch it."
         )
     print("\nPASSED: this layout trains the same model as one process.")

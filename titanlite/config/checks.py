@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from titanlite.config.schema import Config
+from titanlite.config.schema import Config, Optimizer
 from titanlite.config.shapes import Shape, divisors, model_shape
 from titanlite.errors import ConfigError, did_you_mean, either
 
@@ -74,6 +74,7 @@ def _feature_problems(config: Config) -> Iterator[str]:
             f"optimizer.beta2 = {config.optimizer.beta2} changes the second moment by less than bfloat16 can "
             'resolve. Use at most 0.99, or optimizer.moment_dtype = "float32".'
         )
+    yield from _optimizer_problems(config.optimizer)
     if training.skip_grad_norm is not None and not training.max_skipped_steps:
         yield "training.skip_grad_norm needs training.max_skipped_steps above 0."
     if (
@@ -84,6 +85,22 @@ def _feature_problems(config: Config) -> Iterator[str]:
             f"profiling.profile_freq = {profiling.profile_freq} is less than profiling.profiler_warmup + "
             f"profiling.profiler_active = {profiling.profiler_warmup + profiling.profiler_active}. Raise it."
         )
+
+
+def _optimizer_problems(optimizer: Optimizer) -> Iterator[str]:
+    if ":" not in optimizer.name:
+        if optimizer.options:
+            yield (
+                f'optimizer.options is for a class named as module:Class, not for "{optimizer.name}". '
+                "Use the other keys of [optimizer]."
+            )
+        return
+    for key in sorted({"lr", "weight_decay", "params"} & optimizer.options.keys()):
+        where = "optimizer.groups" if key == "params" else f"optimizer.{key}"
+        yield f"optimizer.options has {key}. Set it as {where}."
+    for key in ("moment_dtype", "muon_momentum"):
+        if getattr(optimizer, key) != getattr(Optimizer(), key):
+            yield f"optimizer.{key} does not apply to {optimizer.name}. Use optimizer.options."
 
 
 def _pipeline_problems(config: Config) -> Iterator[str]:
@@ -129,12 +146,5 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
                 f"parallelism.pipeline_parallel_degree = {pp} with {parallelism.pipeline_parallel_schedule} makes "
                 f"{stages} stages, more than the model's {shape.n_layers} layers. Lower the degree."
             )
-    if (
-        config.float8.enable
-        and config.float8.head
-        and (shape.dim % 16 or shape.vocab_size % (16 * tp))
-    ):
-        yield (
-            f"float8.head needs model.dim = {shape.dim} to be a multiple of 16, and model.vocab_size = "
-            f"{shape.vocab_size} a multiple of {16 * tp}."
-        )
+    if config.float8.enable and config.float8.head and shape.dim % 16:
+        yield f"float8.head needs model.dim = {shape.dim} to be a multiple of 16."

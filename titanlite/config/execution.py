@@ -55,7 +55,7 @@ class Compile(Section):
     enable: bool = False
     """Compile the components."""
     components: Names = ["model", "loss"]
-    """model (block by block), loss, or both."""
+    """model (block by block), loss (with the optimizer's update), or both."""
     backend: str = "inductor"
     """The torch.compile backend."""
 

@@ -25,6 +25,8 @@ class Model(Section):
     """Log the model's modules."""
     document_masking: bool = False
     """No attention across packed documents; positions restart with each."""
+    attention_backend: Literal["auto", "cudnn", "flash"] = "auto"
+    """The attention kernel on a GPU. auto is cudnn on an H100 or newer, and flash before that."""
     dim: PositiveInt | None = None
     """Width of the residual stream."""
     n_layers: PositiveInt | None = None
@@ -55,3 +57,8 @@ class Model(Section):
     @property
     def tokenizer(self) -> str:
         return self.tokenizer_path or "bytes"
+
+    @property
+    def custom(self) -> bool:
+        """Whether the user's own code takes part in the model."""
+        return bool(self.block or self.converters)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from titanlite.config.schema import Model
+from titanlite.config.model import Model
 from titanlite.errors import ConfigError, did_you_mean, either
 
 IGNORE = -1  # the label of a token that carries no loss
@@ -63,13 +63,16 @@ class Shape:
         return max(1, min(64, (self.ffn_dim & -self.ffn_dim) // 16))
 
     @property
+    def biased(self) -> set[str]:
+        """Those of `linears` that add a bias."""
+        flags = (self.qkv_bias, self.out_bias, self.ffn_bias, self.ffn_bias)
+        return {kind for kind, flag in zip(self.linears, flags, strict=True) if flag}
+
+    @property
     def block_parameters(self) -> int:
-        vectors = (
-            2 * self.dim
-            + self.qk_norm * 2 * self.head_dim
-            + self.qkv_bias * self.linears["attention.qkv"][0]
-        )
-        return sum(rows * columns for rows, columns in self.linears.values()) + vectors
+        norms = 2 * self.dim + self.qk_norm * 2 * self.head_dim
+        biases = sum(self.linears[kind][0] for kind in self.biased)
+        return sum(rows * columns for rows, columns in self.linears.values()) + norms + biases
 
     @property
     def parameters(self) -> int:

@@ -1,8 +1,16 @@
 """The keys that steer training: the batch, the optimizer, its schedule and the seed."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from titanlite.config.section import Section, positive_or
 
@@ -28,6 +36,8 @@ class Training(Section):
     """The step after which the run stops."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
+    z_loss: NonNegativeFloat = 0.0
+    """The weight of the squared log-normalizer, which keeps logits from drifting. 1e-4 is usual."""
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Weights stay in float32."""
     mixed_precision_reduce: Literal["float32"] = "float32"
@@ -50,11 +60,42 @@ class Training(Section):
     """Save and exit before this much wall-clock time has passed since launch."""
 
 
+class Group(Section):
+    """Parameters that the optimizer treats apart. The first group that matches a name wins."""
+
+    match: str
+    """A glob on parameter names, such as "embedding.*" or "layers.*.attention.*"."""
+    lr_scale: PositiveFloat = 1.0
+    """Multiplies the learning rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Replaces optimizer.weight_decay, for norms and biases too."""
+    frozen: bool = False
+    """Never update these parameters. They then need no gradient and no optimizer state."""
+
+    @model_validator(mode="after")
+    def _frozen_alone(self) -> "Group":
+        if self.frozen and (self.lr_scale != 1 or self.weight_decay):
+            raise ValueError("a frozen group takes no lr_scale and no weight_decay")
+        return self
+
+
+def _optimizer_name(name: str) -> str:
+    built_in = {"adamw": "AdamW", "muon": "Muon"}
+    if name.lower() not in built_in and ":" not in name:
+        raise ValueError("it must be AdamW, Muon, or a class such as torch.optim:SGD")
+    return built_in.get(name.lower(), name)
+
+
 class Optimizer(Section):
     """The optimizer."""
 
-    name: Literal["AdamW", "Muon"] = "AdamW"
-    """Muon updates the blocks' matrices, and leaves the rest to AdamW."""
+    name: Annotated[str, AfterValidator(_optimizer_name)] = "AdamW"
+    """AdamW, Muon (for the blocks' matrices, with AdamW for the rest), or any torch optimizer as
+    module:Class."""
+    options: dict[str, Any] = {}
+    """The keyword arguments of an optimizer named as module:Class."""
+    groups: list[Group] = []
+    """Parameters with their own rate or decay, or frozen, as [[optimizer.groups]] tables."""
     lr: NonNegativeFloat = 8e-4
     """The peak learning rate. Muon's updates are scaled to AdamW's size, so the two share it."""
     beta1: Beta = 0.9

@@ -15,7 +15,7 @@ from titanlite.config.schema import Model
 from titanlite.data import Tokenizer
 from titanlite.huggingface.pretrained import Pretrained
 from titanlite.models import Decoder, create_model
-from titanlite.models.attention import BACKENDS, Context
+from titanlite.models.context import BACKENDS, Context
 from titanlite.parallel.layout import stage_layers, stage_ranks
 from titanlite.parallel.weights import materialize
 from titanlite.parallel.world import local_device
@@ -39,11 +39,12 @@ class _Cache(Context):
         self.cos, self.sin = context.cos, context.sin
         return x, self
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        assert window is None
         if self.past is not None:
             k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
         causal, self.past = self.past is None, (k, v)
-        with sdpa_kernel(BACKENDS[1:]):  # cuDNN would build a new plan for every length
+        with sdpa_kernel(BACKENDS["prefer flash"]):  # cuDNN would build a new plan for every length
             return nn.functional.scaled_dot_product_attention(
                 q, k, v, is_causal=causal, enable_gqa=True
             )

@@ -2,7 +2,7 @@
 
 import torch
 
-from titanlite.build import build_parts
+from titanlite.build import build_engine
 from titanlite.config import Config
 from titanlite.data import HeldOut, open_validation
 from titanlite.data.sources import validation_source
@@ -10,9 +10,7 @@ from titanlite.huggingface.adoption import adopt
 from titanlite.huggingface.pretrained import Pretrained
 from titanlite.log import logger
 from titanlite.parallel.layout import resolve_layout
-from titanlite.parallel.pipeline import PipelineRunner
 from titanlite.parallel.runner import Runner
-from titanlite.parallel.weights import materialize
 from titanlite.parallel.world import World, connect, launched_size, local_device
 
 
@@ -47,10 +45,8 @@ def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     logger.info("Scoring %s on %s, in sequences of %d tokens.", model.name, what, data.seq_len)
     connect(config, device)
     world = World(layout, device, meshed=torch.distributed.is_initialized())
-    parts = build_parts(config, shape, world)
-    for part in parts:
-        materialize(part, torch.device("cpu") if config.training.enable_cpu_offload else device)
-        model.load_weights(dict(part.named_parameters()))
-    runner = (PipelineRunner if layout.pipeline > 1 else Runner)(parts, config, world, None)
-    result = score(runner, data)
+    engine = build_engine(config, shape, world, training=False)
+    model.load_weights(engine.weights())
+    engine.weights_changed()
+    result = score(engine.runner, data)
     return result if world.rank == 0 else None

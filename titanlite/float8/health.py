@@ -1,12 +1,12 @@
-"""How much each float8 layer loses in its casts: the share of values that become zero, and the relative error.
+"""Measures what each float8 layer loses in its casts: values that become zero, and relative error.
 
-As backward reaches a block, the block runs once more on the side, uncompiled and with hooks. So measuring changes
-neither the compiled graphs nor the training, and needs memory for one block at a time.
+As backward reaches a block, the block runs once more on the side, uncompiled and with hooks. So
+measuring changes neither the compiled graphs nor the training, and needs memory for one block.
 """
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from titanlite.float8.convert import is_float8
+from titanlite.float8.recipe import Recipe
 from titanlite.log import logger
-from titanlite.models import Block, Decoder
-from titanlite.models.attention import Context
-from titanlite.parallel.world import World
+from titanlite.models import Block, Context, Decoder
 from titanlite.shims.tensors import local
 
 ROLES = ("input", "weight", "grad_output")
@@ -25,11 +24,15 @@ MEASURES = ("underflow", "error")
 
 
 @contextlib.contextmanager
-def measuring_health(parts: list[Decoder], world: World) -> Iterator[dict[str, float]]:
-    """Wraps a step, and measures its first microbatch. On exit the dict holds TensorBoard tags. A collective."""
-    shape = parts[0].shape
-    names = [f"layers.{index}.{kind}" for index in range(shape.n_layers) for kind in shape.linears]
-    table = torch.full((len(names), len(ROLES), len(MEASURES)), -1.0, device=world.device)
+def measuring_health(
+    parts: list[Decoder], recipe: Recipe, device: torch.device, worst_of: Callable[[Tensor], Tensor]
+) -> Iterator[dict[str, float]]:
+    """Wrap a step, and measure its first microbatch. On exit the dict holds TensorBoard tags.
+
+    `worst_of` is the collective that takes the maximum over the ranks.
+    """
+    names = list(recipe.reasons)
+    table = torch.full((len(names), len(ROLES), len(MEASURES)), -1.0, device=device)
     tags: dict[str, float] = {}
     with contextlib.ExitStack() as hooks:
         for index, block in (each for part in parts for each in part.layers.items()):
@@ -39,7 +42,7 @@ def measuring_health(parts: list[Decoder], world: World) -> Iterator[dict[str, f
                 _record(layer, row, "weight", local(layer.weight))
             hooks.enter_context(block.register_forward_hook(partial(_await_gradient, [rows])))
         yield tags
-    for name, row in zip(names, world.max(table).tolist(), strict=True):
+    for name, row in zip(names, worst_of(table).tolist(), strict=True):
         for role, values in zip(ROLES, row, strict=True):
             tags |= {
                 f"float8_{what}/{name}.{role}": x
@@ -59,7 +62,7 @@ def measuring_health(parts: list[Decoder], world: World) -> Iterator[dict[str, f
 
 
 def cast_losses(exact: Tensor, rounded: Tensor) -> Tensor:
-    """The share of the non-zero values that became zero, and the norm of the error over that of the tensor."""
+    """Return the share of the non-zero values that became zero, and the relative error."""
     present = exact != 0
     underflow = (present & (rounded == 0)).sum() / present.sum().clamp(min=1)
     return torch.stack(
@@ -77,10 +80,13 @@ def _record(layer: nn.Module, row: Tensor, role: str, tensor: Tensor) -> None:
 
 
 def _await_gradient(
-    pending: list[dict[nn.Module, Tensor]], block: Block, inputs: Any, output: Tensor
+    pending: list[dict[nn.Module, Tensor]], block: Block, inputs: Any, output: Any
 ) -> None:
-    if pending:  # FSDP's hook came first, so the weights are gathered when this one runs
-        output.register_hook(partial(_replay, block, pending.pop(), inputs[0].detach(), inputs[1]))
+    # FSDP's hook came first, so the weights are gathered when this one runs.
+    if pending and _activations(output).requires_grad:
+        _activations(output).register_hook(
+            partial(_replay, block, pending.pop(), inputs[0].detach(), inputs[1])
+        )
 
 
 def _replay(
@@ -92,13 +98,16 @@ def _replay(
     def after(layer: nn.Module, inputs: Any, output: Tensor) -> None:
         output.register_hook(partial(_record, layer, rows[layer], "grad_output"))
 
-    if not isinstance(
-        context.mask, Tensor
-    ):  # uncompiled, a block-sparse mask would take every score's memory
+    if x.is_cuda:  # uncompiled, a block-sparse mask would take every score's memory
         context = copy.copy(context)
-        context.mask = None
+        context.mask, context.window_masks = None, dict.fromkeys(context.window_masks)
     with contextlib.ExitStack() as hooks, torch.enable_grad():
         for layer in rows:
             hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True))
             hooks.enter_context(layer.register_forward_hook(after))
-        torch.autograd.grad(type(block).forward(block, x.requires_grad_(), context), x, gradient)
+        output = type(block).forward(block, x.requires_grad_(), context)
+        torch.autograd.grad(_activations(output), x, gradient)
+
+
+def _activations(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output  # a block may return losses too

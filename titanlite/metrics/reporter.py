@@ -131,7 +131,7 @@ class Reporter:
             "time_metrics/data_loading(%)": 100 * self._waited / elapsed,
             **memory,
         }
-        return metrics, details
+        return _joined(metrics, {name: x.item() for name, x in result.extras.items()}), details
 
     def _print_step(self, step: int, metrics: Row, details: Row) -> None:
         total = self.config.training.steps

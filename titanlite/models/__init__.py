@@ -1,9 +1,26 @@
-"""One decoder for Llama and Qwen. It knows nothing of parallelism; parallel/ shards it from outside."""
+"""One decoder for Llama and Qwen. It knows nothing of parallelism, which parallel/ adds.
 
-from titanlite.models.attention import Context
+The names exported here are public, and are what a user's own blocks are built from.
+"""
+
+from titanlite.config.roles import Role
+from titanlite.config.shapes import IGNORE
+from titanlite.models.attention import Attention
+from titanlite.models.context import Context
 from titanlite.models.create import create_model
 from titanlite.models.decoder import Block, Decoder
-from titanlite.models.head import IGNORE
+from titanlite.models.feed_forward import FeedForward
 from titanlite.models.layers import Linear, RMSNorm
 
-__all__ = ["IGNORE", "Block", "Context", "Decoder", "Linear", "RMSNorm", "create_model"]
+__all__ = [
+    "IGNORE",
+    "Attention",
+    "Block",
+    "Context",
+    "Decoder",
+    "FeedForward",
+    "Linear",
+    "RMSNorm",
+    "Role",
+    "create_model",
+]

@@ -1,12 +1,13 @@
-"""The model that a config names, with the user's own classes and converters."""
+"""Builds the model that a config names, with the user's own block and converters."""
 
 import pkgutil
 from typing import Any
 
 import torch
+from torch import nn
 
 from titanlite.config import Shape
-from titanlite.config.schema import Model
+from titanlite.config.model import Model
 from titanlite.errors import ConfigError
 from titanlite.models.decoder import Block, Decoder
 
@@ -14,30 +15,48 @@ from titanlite.models.decoder import Block, Decoder
 def create_model(
     settings: Model, shape: Shape, layers: range | None = None, dtype: torch.dtype = torch.float32
 ) -> Decoder:
-    """On the meta device."""
-    block = _import("model.block", settings.block) if settings.block else Block
+    """Build the model on the meta device, where its parameters have sizes but no memory."""
+    with torch.device("meta"):
+        model = construct(settings, shape, layers, dtype)
+    _widen_scalars(model)
+    return model.to("meta")  # a constructor may have named a device
+
+
+def construct(
+    settings: Model, shape: Shape, layers: range | None = None, dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """Run the constructors and the converters, on torch's default device."""
+    block = import_named("model.block", settings.block) if settings.block else Block
     if not (isinstance(block, type) and issubclass(block, Block)):
         raise ConfigError(
             f'model.block = "{settings.block}" must be a subclass of titanlite.models.Block.'
         )
-    with torch.device("meta"):
-        model = Decoder(
-            shape, layers, dtype=dtype, document_masking=settings.document_masking, block=block
-        )
-        for name in settings.converters:
-            _import("model.converters", name)(model)
+    masking = settings.document_masking
+    model = Decoder(shape, layers, dtype=dtype, document_masking=masking, block=block)
+    for name in settings.converters:
+        import_named("model.converters", name)(model)
     if buffers := [name for name, _ in model.named_buffers()]:
         raise ConfigError(
-            f"model.block or model.converters added the buffer {buffers[0]}, which would be neither initialized nor "
-            "saved. Compute it in forward."
+            f"model.block or model.converters added the buffer {buffers[0]}, which would be "
+            "neither initialized nor saved. Compute it in forward, or make it a parameter with "
+            "requires_grad=False."
         )
+    model.windows = model.find_windows()
     return model
 
 
-def _import(key: str, name: str) -> Any:
+def import_named(key: str, name: str) -> Any:
+    """Import what a config key names as module:attribute."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
             f'{key} has "{name}", which cannot be imported: {error}. Is it on PYTHONPATH?'
         ) from None
+
+
+def _widen_scalars(model: nn.Module) -> None:
+    """Give each scalar parameter the size [1], since FSDP cannot shard one with no dimension."""
+    for parameter in model.parameters():
+        if parameter.ndim == 0:
+            parameter.data = parameter.data.view(1)

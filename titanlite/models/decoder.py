@@ -1,42 +1,47 @@
-"""The decoder. Activations are [tokens, dim], and a block has four matmuls."""
+"""The decoder and its block. Activations are [tokens, dim], and a block has four matmuls."""
+
+import inspect
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.config import Shape
-from titanlite.models.attention import Attention, Context, document_mask
+from titanlite.config.roles import table_role
+from titanlite.errors import ConfigError
+from titanlite.models.attention import Attention
+from titanlite.models.context import Context, reach_mask
+from titanlite.models.feed_forward import FeedForward
 from titanlite.models.head import Head
-from titanlite.models.layers import Linear, RMSNorm
+from titanlite.models.layers import Embedding, RMSNorm
 
-
-class FeedForward(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.run = shape.gate_run
-        self.gate_up = Linear(shape.dim, 2 * shape.ffn_dim, bias=False)
-        self.down = Linear(shape.ffn_dim, shape.dim, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).unflatten(1, (-1, 2, self.run)).unbind(2)
-        return self.down((F.silu(gate) * up).flatten(1))
+Losses = dict[str, Tensor]
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    """One layer of the decoder. Subclass it, and name the subclass in `model.block`."""
+
+    extra_losses: tuple[str, ...] = ()
+    """The names of the losses that `forward` may return, as `x, {name: a value for each token}`."""
+
+    def __init__(self, shape: Shape, index: int | None = None) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(shape.dim, shape.norm_eps)
         self.attention = Attention(shape)
         self.ffn_norm = RMSNorm(shape.dim, shape.norm_eps)
         self.feed_forward = FeedForward(shape)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Any:
         x = x + self.attention(self.attention_norm(x), context)
         return x + self.feed_forward(self.ffn_norm(x))
 
+    def initial_value(self, name: str, default: Tensor) -> Tensor:
+        """Return the whole initial tensor of a parameter. `name` is relative to the block."""
+        return default
+
 
 class Decoder(nn.Module):
-    """The whole model, or the run of `layers` that makes one pipeline stage. Names are the same in both."""
+    """The whole model, or the `layers` of one pipeline stage. Names are the same in both."""
 
     def __init__(
         self,
@@ -51,28 +56,111 @@ class Decoder(nn.Module):
         self.shape, self.compute_dtype, self.document_masking = shape, dtype, document_masking
         layers = range(shape.n_layers) if layers is None else layers
         first, last = layers.start == 0, layers.stop == shape.n_layers
-        self.embedding = nn.Embedding(shape.vocab_size, shape.dim) if first else None
-        self.layers = nn.ModuleDict({str(index): block(shape) for index in layers})
+        role = table_role(shape, head=False)
+        self.embedding = Embedding(shape.vocab_size, shape.dim, role) if first else None
+        self.layers = nn.ModuleDict({str(i): _build_block(block, shape, i) for i in layers})
         self.norm = RMSNorm(shape.dim, shape.norm_eps) if last else None
         self.head = Head(shape.dim, shape.vocab_size) if last else None
         self.tie()
+        self.context_type: Any = Context  # context parallelism replaces it
+        self.attention_backend = Context.backend
+        self.windows = self.find_windows()
+        self.extra_losses: Losses = {}  # summed over tokens, until the runner takes them
 
     def tie(self) -> None:
-        """To be called again by whatever replaces parameters."""
+        """Share the embedding with the head. Whatever replaces parameters must call it again."""
         if self.shape.tie_embeddings and self.head is not None and self.embedding is not None:
             self.head.weight = self.embedding.weight  # type: ignore[assignment]
 
-    def forward(self, x: Tensor, positions: Tensor, labels: Tensor | None = None) -> Tensor:
-        """From token ids (or the last stage's output) and [batch, seq] positions to the summed loss.
+    def find_windows(self) -> list[int]:
+        """Return the sliding windows that the attention layers use."""
+        layers = (each for each in self.modules() if isinstance(each, Attention))
+        return sorted({each.window for each in layers if each.window})
 
-        Without labels it gives the logits, [tokens, vocab]. A stage without the head gives its activations.
+    def forward(
+        self, x: Tensor, positions: Tensor, labels: Tensor | None = None, *, per_token: bool = False
+    ) -> Tensor:
+        """Go from token ids and [batch, seq] positions to the cross-entropy, summed over tokens.
+
+        Its gradient also trains the extra losses, whose values are added to `extra_losses`.
+        `per_token` gives each label's log-probability instead, with no gradient. Without labels
+        the result is the logits, [tokens, vocab]. Pipeline stages pass activations to each other.
         """
-        mask = document_mask(positions, sparse=positions.is_cuda) if self.document_masking else None
-        context = Context(self.shape, positions, mask)
+        mask = reach_mask(positions, sparse=positions.is_cuda) if self.document_masking else None
+        context = self.context_type(self.shape, positions, mask, self.windows)
+        context.backend = self.attention_backend
         if self.embedding is not None:
             x = self.embedding(x.flatten()).to(self.compute_dtype)
+        x, extra = self._run_blocks(x, context)
+        if self.head is None or self.norm is None:
+            return x if extra is None else _AlsoTrains.apply(x, extra)
+        if labels is None:
+            return self.head(self.norm(x), None)
+        if per_token:
+            return self.head(self.norm(x), labels.flatten(), per_token=True)
+        loss = self.head(self.norm(x), labels.flatten())
+        if self.head.z_loss and torch.is_grad_enabled():
+            self._record("z_loss", self.head.last_z_loss)
+        return loss if extra is None else loss + (extra - extra.detach())
+
+    def _run_blocks(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        """Return the last block's output, and the sum of the extra losses if there are any."""
+        extra = None
         for block in self.layers.values():
             x = block(x, context)
-        if self.head is None or self.norm is None:
-            return x
-        return self.head(self.norm(x), None if labels is None else labels.flatten())
+            if not isinstance(x, tuple):
+                continue
+            x, losses = x
+            for name, values in losses.items() if torch.is_grad_enabled() else ():
+                _check_loss(block, name, values, len(x))
+                total = values.float().sum()
+                self._record(name, total)
+                extra = total if extra is None else extra + total
+        return x, extra
+
+    def _record(self, name: str, total: Tensor) -> None:
+        self.extra_losses[name] = self.extra_losses.get(name, 0) + total.detach()
+
+
+def _build_block(kind: type[Block], shape: Shape, index: int) -> Block:
+    signature = inspect.signature(kind)
+    rest = list(signature.parameters.values())[1:]
+    if any(each.name == "index" or each.kind == each.VAR_KEYWORD for each in rest):
+        block = kind(shape, index=index)
+    elif any(each.default is each.empty and each.kind != each.VAR_POSITIONAL for each in rest):
+        raise ConfigError(
+            f"model.block has the constructor {kind.__name__}{signature}. It must take (shape) or "
+            "(shape, index)."
+        )
+    else:
+        block = kind(shape)
+    # It is set here, so that a block that is not told its index has the model's windows too.
+    for layer in block.modules() if index in shape.windowed_layers else ():
+        if isinstance(layer, Attention) and layer.window is None:
+            layer.window = shape.sliding_window
+    return block
+
+
+def _check_loss(block: Any, name: str, values: Tensor, tokens: int) -> None:
+    if name not in block.extra_losses:
+        raise ConfigError(f'model.block returned the loss "{name}". Add it to its extra_losses.')
+    if values.shape != (tokens,):
+        raise ConfigError(
+            f'model.block returned the loss "{name}" with the size {list(values.shape)}. Give one '
+            f"value for each of its {tokens} tokens: a mean would depend on how the batch is split."
+        )
+
+
+class _AlsoTrains(torch.autograd.Function):
+    """Passes activations on, and starts backward from `loss` when their gradient arrives.
+
+    A pipeline stage without the head has no other loss to add it to.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return upstream, upstream.new_ones((), dtype=torch.float32)

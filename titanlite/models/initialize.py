@@ -1,39 +1,115 @@
-"""Initial weights. Each parameter has its own seed, so its value does not depend on the layout."""
+"""Decides each parameter's initial values.
 
-import hashlib
-import math
+The first of these that has a say wins: the block's `initial_value`, the values that the user's
+constructor or converter gave the parameter, and the `start` of its role.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from titanlite.config import Shape
+from titanlite.config.model import Model
+from titanlite.config.roles import Inventory
+from titanlite.errors import ConfigError
+from titanlite.models.create import construct
+from titanlite.models.decoder import Block, Decoder
+from titanlite.models.draw import draw, name_seed
+from titanlite.models.layers import initializer
+from titanlite.shims.usage import watching_blanks
 
-STD = 0.02
-CUTOFF = 3  # in standard deviations
+
+class InitialValues:
+    """Gives any slice of any parameter, the same on every rank and device."""
+
+    def __init__(self, settings: Model, shape: Shape, inventory: Inventory, seed: int) -> None:
+        self.shape, self.weights, self.seed = shape, inventory.weights, seed
+        self._constructed: dict[str, Tensor] = {}
+        self._model = self._run_constructors(settings) if settings.custom else None
+
+    def fill(self, name: str, out: Tensor, ranges: Sequence[range]) -> None:
+        """Write the elements with these indices along each dimension to `out`."""
+        whole = self._from_block(name, out.device)
+        whole = self._constructed.get(name) if whole is None else whole
+        if whole is None:
+            draw(out, ranges, name, self.weights[name], self.shape, self.seed)
+            return
+        if not whole.isfinite().all():
+            raise ConfigError(f"model.block or model.converters gives {name} non-finite values.")
+        index = tuple(slice(each.start, each.stop) for each in ranges)
+        out.copy_(whole.reshape(self.weights[name].size)[index])
+
+    def _drawn(self, name: str, device: torch.device) -> Tensor:
+        weight = self.weights[name]
+        out, ranges = torch.empty(weight.size, device=device), [range(n) for n in weight.size]
+        return draw(out, ranges, name, weight, self.shape, self.seed).cpu()
+
+    def _from_block(self, name: str, device: torch.device) -> Tensor | None:
+        if self._model is None or not name.startswith("layers."):
+            return None
+        _, index, own_name = name.split(".", 2)
+        block = self._model.layers[index]
+        assert isinstance(block, Block)
+        if type(block).initial_value is Block.initial_value:
+            return None
+        default = self._constructed.get(name)
+        default = self._drawn(name, device) if default is None else default.clone()
+        with _seeded(self.seed, name):
+            value = block.initial_value(own_name, default)
+        scalar = isinstance(value, Tensor) and value.numel() == default.numel() == 1
+        if not scalar and not (isinstance(value, Tensor) and value.shape == default.shape):
+            found = list(value.shape) if isinstance(value, Tensor) else value
+            raise ConfigError(
+                f"model.block's initial_value returned {found} for {name}. It must return a tensor "
+                f"of the size {list(default.shape)}; `default` keeps the usual values."
+            )
+        return value
+
+    def _run_constructors(self, settings: Model) -> Decoder:
+        """Find the values that the user's code sets, which the meta device does not keep.
+
+        A run on the meta device shows which parameters that code touches. A second run, on the
+        CPU, gives their values. The others' memory is never written, so it costs nothing.
+        """
+        layers: list[nn.Module] = []
+        with torch.device("meta"), _initializing(layers.append), watching_blanks() as is_blank:
+            sketch = construct(settings, self.shape)
+        touched = {each: name for name, each in sketch.named_parameters() if not is_blank(each)}
+        if not touched:
+            return sketch
+        numbers = itertools.count()
+
+        def initialize(layer: nn.Module) -> None:
+            # The user's code may scale the usual values, or replace only some of them.
+            for key, twin in layers[next(numbers)].named_parameters(recurse=False):
+                if twin in touched:
+                    own, values = (
+                        getattr(layer, key),
+                        self._drawn(touched[twin], torch.device("cpu")),
+                    )
+                    own.detach().copy_(values.reshape(own.shape))
+
+        with torch.device("cpu"), _initializing(initialize), _seeded(self.seed, "constructors"):
+            model = construct(settings, self.shape)
+        self._constructed = {name: model.get_parameter(name).detach() for name in touched.values()}
+        return model
 
 
-def initial_value(
-    name: str, size: torch.Size, shape: Shape, seed: int, device: torch.device
-) -> Tensor:
-    if name.endswith(".bias"):
-        return torch.zeros(size, device=device)
-    if len(size) == 1:
-        return torch.ones(size, device=device)
-    # Every block adds to the residual stream twice; this keeps the sum's variance independent of depth.
-    std = (
-        STD / math.sqrt(2 * shape.n_layers)
-        if name.endswith((".out.weight", ".down.weight"))
-        else STD
-    )
-    if name == "head.weight" or (name == "embedding.weight" and shape.tie_embeddings):
-        std = min(std, shape.dim**-0.5)  # logits start with a variance of at most 1
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
-    # The inverse CDF gives a truncated normal in place, with no second tensor of this size.
-    mass = math.erf(CUTOFF / math.sqrt(2))
-    return (
-        torch.empty(size, device=device)
-        .uniform_(-mass, mass, generator=generator)
-        .erfinv_()
-        .mul_(std * math.sqrt(2))
-    )
+@contextlib.contextmanager
+def _initializing(initialize: object) -> Iterator[None]:
+    token = initializer.set(initialize)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        initializer.reset(token)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, name: str) -> Iterator[None]:
+    """Make the random numbers that the user's code draws the same on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(name_seed(seed, name))
+        yield

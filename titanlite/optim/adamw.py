@@ -1,64 +1,123 @@
-"""AdamW on each rank's own shards, with the gradient's scaling and the skip folded into the update."""
+"""AdamW on each rank's own shards, with the gradient's scaling and the skip folded into it.
 
-from collections.abc import Callable
+There are two kernels for the same arithmetic. Without compile, torch's fused one runs. With it,
+`update_rows` runs, which reads bfloat16 gradients, never writes them back, and writes the
+weight's low-precision copy in the same pass.
+"""
+
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from titanlite.config.schema import Optimizer as Settings
+from titanlite.config.training import Optimizer as Settings
+from titanlite.models.projection import Fuse
+from titanlite.optim.rule import Step, Trainable
+from titanlite.parallel.policy import torch_release
 from titanlite.shims.tensors import fused_adamw, local
 
+WIDTH = 128  # of the rows in which the compiled kernel sees any weight
 
-def narrow_update(
-    weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, scalars: Tensor
-) -> None:
-    """AdamW for bfloat16 moments, which torch's fused kernel does not take. The arithmetic is float32."""
-    lr, beta1, beta2, eps, decay, step, divisor, skip = scalars.unbind()
-    gradient = gradient / divisor
+
+def update_rows(
+    weight: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    copy: Tensor | None,
+    scalars: Tensor,
+    find_maxima: bool,
+) -> Tensor | None:
+    """Update in float32 arithmetic. On request, return the largest magnitude in each new row."""
+    beta1, beta2, eps, shrink, step_size, correction, divisor, skip = scalars.unbind()
+    gradient = gradient.float() / divisor
     new_mean = beta1 * mean.float() + (1 - beta1) * gradient
     new_square = beta2 * square.float() + (1 - beta2) * gradient * gradient
-    direction = new_mean / (1 - beta1**step) / ((new_square / (1 - beta2**step)).sqrt() + eps)
-    for old, new in (
-        (weight, weight * (1 - lr * decay) - lr * direction),
-        (mean, new_mean),
-        (square, new_square),
-    ):
-        old.copy_(torch.where(skip > 0, old, new))
+    moved = weight * shrink - step_size * new_mean / (new_square.sqrt() / correction + eps)
+    new_weight = torch.where(skip > 0, weight, moved)
+    mean.copy_(torch.where(skip > 0, mean, new_mean))
+    square.copy_(torch.where(skip > 0, square, new_square))
+    weight.copy_(new_weight)
+    if copy is not None:
+        copy.copy_(new_weight)
+    return new_weight.abs().amax(1) if find_maxima else None
+
+
+def _update_any_size(weight: Tensor, *rest: object) -> Tensor | None:
+    # One kernel serves all sizes. Knowing the width lets it load whole vectors without masks.
+    assert weight.shape[1] == WIDTH
+    return update_rows(weight, *rest)  # type: ignore[arg-type]
 
 
 class AdamW:
-    moments: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
+    def __init__(self, trainables: list[Trainable], settings: Settings, fuse: Fuse | None) -> None:
+        self.settings = settings
+        self.compiled = fuse(_update_any_size, dynamic=True) if fuse else None
+        self.moments = {
+            each.name: [each.new_moment(settings.moment_dtype) for _ in range(2)]
+            for each in trainables
+        }
+        self.groups: dict[tuple[float, float], list[Trainable]] = defaultdict(list)
+        for each in trainables:
+            if each.weight.numel():  # a rank's shard may be empty
+                self.groups[each.declared.lr_scale, each.declared.weight_decay].append(each)
 
-    def __init__(self, settings: Settings, narrow: Callable[..., None] = narrow_update) -> None:
-        self.settings, self.narrow = settings, narrow
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": moment
+            for name, moments in self.moments.items()
+            for key, moment in zip(("exp_avg", "exp_avg_sq"), moments, strict=True)
+        }
 
-    def update(
-        self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor
+    def update(self, step: Step) -> None:
+        for (lr_scale, decay), group in self.groups.items():
+            lr = step.lr * lr_scale
+            if fused := [each for each in group if self._suits_torch(each)]:
+                self._update_with_torch(fused, step, lr, decay)
+            if own := [each for each in group if not self._suits_torch(each)]:
+                scalars = self._scalars(step, lr, decay)
+                for each in own:
+                    self._update_one(each, scalars)
+
+    def _compiles(self, each: Trainable) -> bool:
+        return self.compiled is not None and each.weight.numel() % WIDTH == 0
+
+    def _suits_torch(self, each: Trainable) -> bool:
+        # torch's kernel takes bfloat16 moments on CUDA from 2.13 on, and never on a CPU.
+        takes_narrow = each.weight.is_cuda and torch_release() >= (2, 13)
+        return not self._compiles(each) and (
+            self.settings.moment_dtype == "float32" or takes_narrow
+        )
+
+    def _update_with_torch(
+        self, group: list[Trainable], step: Step, lr: float, decay: float
     ) -> None:
-        """`state` has each parameter, followed by its moments."""
-        s = self.settings
-        for decay, ndim in ((s.weight_decay, 2), (0.0, 1)):  # norms and biases do not decay
-            group = [
-                (local(weight), local(weight.grad), local(mean), local(square))  # type: ignore[arg-type]
-                for weight, mean, square in state.values()
-                if weight.ndim == ndim and local(weight).numel()
-            ]
-            if group and s.moment_dtype == "float32":
-                fused_adamw(
-                    group,
-                    step,
-                    divisor,
-                    skip,
-                    lr=lr,
-                    beta1=s.beta1,
-                    beta2=s.beta2,
-                    eps=s.eps,
-                    weight_decay=decay,
-                )
-            elif group:
-                constants = [
-                    step.new_full((), each) for each in (lr, s.beta1, s.beta2, s.eps, decay)
-                ]
-                scalars = torch.stack([*constants, step, divisor, skip])
-                for tensors in group:
-                    self.narrow(*(each.view(-1).detach() for each in tensors), scalars)
+        tensors = [
+            (each.weight, each.gradient.float(), *map(local, self.moments[each.name]))
+            for each in group
+        ]
+        options = self.settings.model_dump(include={"beta1", "beta2", "eps"})
+        fused_adamw(tensors, *step[1:], lr=lr, weight_decay=decay, **options)
+        for each in group:
+            if each.copy:
+                each.copy.outdate()
+
+    def _scalars(self, step: Step, lr: float, decay: float) -> Tensor:
+        """Return the step's constants as one tensor, so that a new rate compiles nothing anew."""
+        settings = self.settings
+        constants = (settings.beta1, settings.beta2, settings.eps, 1 - lr * decay)
+        beta1, beta2, eps, shrink = (step.number.new_full((), each) for each in constants)
+        step_size, correction = lr / (1 - beta1**step.number), (1 - beta2**step.number).sqrt()
+        return torch.stack([beta1, beta2, eps, shrink, step_size, correction, *step[2:]])
+
+    def _update_one(self, each: Trainable, scalars: Tensor) -> None:
+        kernel, width = update_rows, each.weight.numel()
+        if self.compiled and self._compiles(each):
+            kernel, width = self.compiled, WIDTH
+        buffer = each.copy.buffer if each.copy else None
+        tensors = [each.weight, each.gradient, *map(local, self.moments[each.name]), buffer]
+        rows: list[Any] = [x if x is None else x.view(-1, width).detach() for x in tensors]
+        maxima = kernel(*rows, scalars, each.copy is not None and buffer is None)  # type: ignore[call-arg]
+        if each.copy:
+            each.copy.updated(maxima)

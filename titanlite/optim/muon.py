@@ -1,133 +1,174 @@
-"""Muon: momentum, orthogonalized per logical matrix.
+"""Muon: momentum that is orthogonalized, one logical matrix at a time.
 
-Orthogonalizing needs a whole matrix. Matrices are dealt out to the ranks that shard them, in rounds: one all-to-all
-brings each owner its matrices, and one returns the results. So no rank repeats another's work within a replica.
+Orthogonalizing needs a whole matrix. Matrices are dealt out to the ranks that shard them, in
+rounds: one all-to-all brings each owner its matrices, and one returns the results. So within a
+replica, no rank repeats another's work.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from titanlite.config import Shape
-from titanlite.config.schema import Optimizer as Settings
-from titanlite.models.fusion import fuse, split
+from titanlite.config.roles import SPLIT_DIMS
+from titanlite.config.training import Optimizer as Settings
+from titanlite.models.fusion import fuse_runs, split_runs
+from titanlite.models.projection import Fuse
+from titanlite.optim.rule import Step, Trainable
+from titanlite.parallel.policy import MUON_ROUND
 from titanlite.parallel.world import World
 from titanlite.shims.tensors import local, piece
 
-ROUND_ELEMENTS = 2**28  # what a rank owns in one round, unless a single matrix is larger
-QUINTIC = (
-    3.4445,
-    -4.7750,
-    2.0315,
-)  # Jordan et al.'s coefficients: five steps bring singular values near 1
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s: five steps bring singular values near 1
+Runs = tuple[int, ...]
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Newton-Schulz, scaled to the root mean square of a typical AdamW update (0.2), so that the two share a rate."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = x / torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).norm().clamp(min=1e-12)
-    a, b, c = QUINTIC
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x) * (0.2 * math.sqrt(max(matrix.shape)))
+def orthogonalize(x: Tensor) -> Tensor:
+    """Run Newton-Schulz iterations on a matrix whose norm is at most 1.
+
+    The result has the root mean square of a typical AdamW update (0.2), so the two share a rate.
+    """
+    tall, (a, b, c) = x.shape[0] > x.shape[1], QUINTIC
+    for scale in (1, 1, 1, 1, 0.2 * math.sqrt(max(x.shape))):
+        gram = x.T @ x if tall else x @ x.T
+        polynomial = torch.addmm(gram, gram, gram, beta=b * scale, alpha=c * scale)
+        polynomial.diagonal().add_(a * scale)  # cheaper than adding a multiple of x afterwards
+        x = x @ polynomial if tall else polynomial @ x
+    return x
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    name: str
-    size: torch.Size
-    tensor_dim: int  # the one that tensor parallelism splits
+def _direction(gradient: Tensor, momentum: Tensor, scalars: Tensor, dtype: torch.dtype) -> Tensor:
+    """Update the momentum, and return Nesterov's direction."""
+    beta, divisor, skip = scalars.unbind()
+    gradient = gradient.float() / divisor
+    average = momentum.float().lerp(gradient, 1 - beta)
+    momentum.copy_(torch.where(skip > 0, momentum, average))
+    return gradient.lerp(average, beta).to(dtype)
+
+
+def _normalized(whole: Tensor, runs: Runs) -> list[Tensor]:
+    # Row by row, since one float32 sum over a whole matrix loses digits on a CPU.
+    squares = torch.linalg.vector_norm(whole, dim=1, dtype=torch.float32).square()
+    norms = [each.sum().sqrt().clamp(min=1e-12) for each in split_runs(squares, runs)]
+    return [each / norm for each, norm in zip(split_runs(whole, runs), norms, strict=True)]
+
+
+def _normalized_direction(
+    gradient: Tensor, momentum: Tensor, scalars: Tensor, dtype: torch.dtype, runs: Runs
+) -> list[Tensor]:
+    return _normalized(_direction(gradient, momentum, scalars, dtype), runs)
+
+
+def _apply(
+    weight: Tensor, copy: Tensor | None, updates: list[Tensor], runs: Runs, scalars: Tensor
+) -> None:
+    lr, decay, skip = scalars.unbind()
+    moved = weight - lr * (fuse_runs(updates, runs) + decay * weight)
+    new_weight = torch.where(skip > 0, weight, moved)
+    weight.copy_(new_weight)
+    if copy is not None:
+        copy.copy_(new_weight)
 
 
 class Muon:
-    moments: tuple[str, ...] = ("momentum",)
-
     def __init__(
-        self,
-        settings: Settings,
-        shape: Shape,
-        world: World,
-        matrices: dict[str, Tensor],
-        dtype: torch.dtype,
+        self, matrices: list[Trainable], settings: Settings, world: World, dtype: str, fuse: Fuse
     ) -> None:
-        self.settings, self.shape, self.device, self.dtype = settings, shape, world.device, dtype
+        self.settings, self.fuse = settings, fuse
+        self.device, self.dtype = world.device, getattr(torch, dtype)
+        self.momenta = {each.name: each.new_moment(settings.moment_dtype) for each in matrices}
         self.shards, self.columns = world.layout.shard * world.layout.context, world.layout.tensor
         self.ranks = self.shards * self.columns
-        self.rank, self.group = (
-            world.rank % self.ranks,
-            world.weight_group() if self.ranks > 1 else None,
-        )
-        # rounds[r][owner] lists that owner's matrices. Largest first, each to the rank with least so far.
-        self.rounds: list[list[list[_Matrix]]] = []
-        loads: list[int] = []
-        for name, weight in sorted(matrices.items(), key=lambda item: -item[1].numel()):
-            if not loads or (min(loads) and min(loads) + weight.numel() > ROUND_ELEMENTS):
-                loads = [0] * self.ranks
-                self.rounds.append([[] for _ in loads])
-            owner = loads.index(min(loads))
-            loads[owner] += weight.numel()
-            dim = (
-                weight.placements[-1].dim if isinstance(weight, DTensor) and self.columns > 1 else 0  # type: ignore
-            )
-            self.rounds[-1][owner].append(_Matrix(name, weight.shape, dim))
+        self.rank = world.rank % self.ranks
+        self.group = world.weight_group() if self.ranks > 1 else None
+        self.rounds = _deal(matrices, self.ranks)
 
-    def update(
-        self, state: dict[str, list[Tensor]], lr: float, step: Tensor, divisor: Tensor, skip: Tensor
-    ) -> None:
-        beta, skipped = self.settings.muon_momentum, skip > 0
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}.momentum": each for name, each in self.momenta.items()}
 
-        def direction(name: str) -> Tensor:
-            weight, momentum = state[name]
-            gradient, stored = local(weight.grad).div_(divisor), local(momentum)  # type: ignore[arg-type]
-            average = stored.float().lerp(gradient, 1 - beta)
-            stored.copy_(torch.where(skipped, stored, average))
-            return gradient.lerp_(average, beta).to(self.device, self.dtype)  # Nesterov
+    def update(self, step: Step) -> None:
+        beta = step.skip.new_full((), self.settings.muon_momentum)
+        before = torch.stack([beta, step.divisor, step.skip])
+        after: dict[tuple[float, float], Tensor] = {}  # by the group's rate and decay
+
+        def apply(each: Trainable, updates: list[Tensor], runs: Runs) -> None:
+            key = (step.lr * each.declared.lr_scale, each.declared.weight_decay)
+            if key not in after:
+                after[key] = torch.stack([*(step.skip.new_full((), x) for x in key), step.skip])
+            buffer = each.copy.buffer if each.copy else None
+            self.fuse(_apply)(each.weight, buffer, updates, runs, after[key])
+            if each.copy:
+                each.copy.updated(None)
 
         for owners in self.rounds:
-            mine = owners[self.rank]
-            wholes = [torch.empty(each.size, dtype=self.dtype, device=self.device) for each in mine]
-            pieces = [
-                [self._piece(whole, each, rank) for whole, each in zip(wholes, mine, strict=True)]
-                for rank in range(self.ranks)
-            ]
-            shards = [[direction(each.name) for each in matrices] for matrices in owners]
-            self._exchange(shards, pieces)
-            for whole, each in zip(wholes, mine, strict=True):
-                logical = split(each.name, whole, self.shape)
-                whole.copy_(
-                    fuse(each.name, [orthogonalize(matrix) for matrix in logical], self.shape)
-                )
-            self._exchange(pieces, shards)
-            for matrices, updates in zip(owners, shards, strict=True):
-                for each, update in zip(matrices, updates, strict=True):
-                    weight = local(state[each.name][0])
-                    change = torch.add(update.to(weight), weight, alpha=self.settings.weight_decay)
-                    weight.sub_(change.masked_fill_(skipped, 0), alpha=lr)
+            if self.ranks == 1 and all(each.weight.device == self.device for each in owners[0]):
+                for each in owners[0]:
+                    operands = each.gradient, local(self.momenta[each.name]), before, self.dtype
+                    runs = each.declared.role.matrices
+                    logical = self.fuse(_normalized_direction)(*operands, runs)
+                    apply(each, [orthogonalize(matrix) for matrix in logical], runs)
+                continue
+            for each, update in self._orthogonalize_shards(owners, before):
+                apply(each, [update.to(each.weight.device)], ())
 
-    def _piece(self, whole: Tensor, matrix: _Matrix, rank: int) -> Tensor:
-        """The view that `rank` holds: tensor parallelism splits first, then FSDP splits the rows of that."""
+    def _orthogonalize_shards(
+        self, owners: list[list[Trainable]], scalars: Tensor
+    ) -> list[tuple[Trainable, Tensor]]:
+        """Return this rank's shard of the update of every matrix in a round."""
+
+        def direction(each: Trainable) -> Tensor:
+            momentum = local(self.momenta[each.name])
+            return self.fuse(_direction)(each.gradient, momentum, scalars, self.dtype).to(
+                self.device
+            )
+
+        shards = [[direction(each) for each in matrices] for matrices in owners]
+        mine = [
+            (each, torch.empty(each.declared.size, dtype=self.dtype, device=self.device))
+            for each in owners[self.rank]
+        ]
+        pieces = [[self._piece(*each, rank) for each in mine] for rank in range(self.ranks)]
+        self._exchange(shards, pieces)
+        for each, whole in mine:
+            runs = each.declared.role.matrices
+            logical = self.fuse(_normalized)(whole, runs)
+            whole.copy_(fuse_runs([orthogonalize(matrix) for matrix in logical], runs))
+        self._exchange(pieces, shards)
+        pairs = zip(owners, shards, strict=True)
+        return [pair for matrices, updates in pairs for pair in zip(matrices, updates, strict=True)]
+
+    def _piece(self, matrix: Trainable, whole: Tensor, rank: int) -> Tensor:
+        """Return the view that `rank` holds. Tensor parallelism splits first, and then FSDP."""
         shard, column = divmod(rank, self.columns)
-        return piece(piece(whole, matrix.tensor_dim, self.columns, column), 0, self.shards, shard)
+        if (dim := SPLIT_DIMS.get(matrix.declared.role.split)) is not None:
+            whole = piece(whole, dim, self.columns, column)
+        return piece(whole, 0, self.shards, shard)
 
     def _exchange(self, sent: list[list[Tensor]], received: list[list[Tensor]]) -> None:
-        """Both are indexed by the other rank."""
-        sources, targets = (
-            [each for row in sent for each in row],
-            [each for row in received for each in row],
-        )
+        """Copy `sent[r]` to rank r, and fill `received[r]` from it."""
+        sources = [each for row in sent for each in row]
+        targets = [each for row in received for each in row]
         if self.group is not None:
-            out_sizes, in_sizes = (
-                [sum(each.numel() for each in row) for row in rows] for rows in (sent, received)
-            )
+            out_sizes = [sum(each.numel() for each in row) for row in sent]
+            in_sizes = [sum(each.numel() for each in row) for row in received]
             arrived = torch.empty(sum(in_sizes), dtype=self.dtype, device=self.device)
             leaving = torch.cat([arrived[:0], *(each.flatten() for each in sources)])
             dist.all_to_all_single(arrived, leaving, in_sizes, out_sizes, group=self.group)
             sources = list(arrived.split([each.numel() for each in targets])) if targets else []
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source.reshape(target.shape))
+
+
+def _deal(matrices: list[Trainable], ranks: int) -> list[list[list[Trainable]]]:
+    """Return each round's matrices by owner: the largest first, each to the least loaded rank."""
+    rounds: list[list[list[Trainable]]] = []
+    loads: list[int] = []
+    for each in sorted(matrices, key=lambda each: -each.declared.numel):
+        if not loads or (min(loads) and min(loads) + each.declared.numel > MUON_ROUND):
+            loads = [0] * ranks
+            rounds.append([[] for _ in loads])
+        owner = loads.index(min(loads))
+        loads[owner] += each.declared.numel
+        rounds[-1][owner].append(each)
+    return rounds

@@ -1,56 +1,57 @@
 """Context parallelism, by exchanging heads (Ulysses).
 
-A rank holds a slice of the tokens. Around attention, one all-to-all each way trades that for all the tokens of a
-slice of the heads. Every rank thus does the same work, under any mask, with the ordinary attention kernels.
+A rank holds a slice of the tokens. Around attention, one all-to-all each way trades that for all
+the tokens of a slice of the heads. So every rank does the same work under any mask, with the
+ordinary attention kernels. The exchange is part of `Context.attend`, so it serves any block.
 """
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from titanlite.models import Decoder
-from titanlite.models.attention import Attention
+from titanlite.config import Shape
+from titanlite.models import Context, Decoder
+from titanlite.models.context import Mask
 from titanlite.shims.distributed import all_to_all
 
 
-def apply_context_parallel(model: Decoder, mesh: DeviceMesh, tensor_degree: int) -> None:
-    kv_heads = model.shape.n_kv_heads // tensor_degree
-    copies = mesh.size() // math.gcd(
-        mesh.size(), kv_heads
-    )  # of each KV head, so that every rank gets some
-    for attention in model.modules():
-        if isinstance(attention, Attention):
-            attention.qkv.register_forward_hook(
-                partial(_to_heads, mesh, kv_heads, copies, model.shape.head_dim)
-            )
-            attention.out.register_forward_pre_hook(partial(_to_tokens, mesh), prepend=True)
-            attention.queries_per_kv //= copies
+def apply_context_parallel(model: Decoder, mesh: DeviceMesh) -> None:
+    model.context_type = partial(_SlicedContext, mesh)
 
 
-def _to_heads(
-    mesh: DeviceMesh,
-    kv_heads: int,
-    copies: int,
-    head_dim: int,
-    module: nn.Module,
-    inputs: object,
-    qkv: Tensor,
-) -> Tensor:
-    tokens = len(qkv)
-    if copies > 1:
-        groups = qkv.view(tokens, kv_heads, 1, -1)
-        queries, key_value = groups[..., : -2 * head_dim], groups[..., -2 * head_dim :]
-        qkv = torch.cat(
-            [queries.reshape(tokens, kv_heads, copies, -1), key_value.expand(-1, -1, copies, -1)],
-            dim=-1,
+class _SlicedContext(Context):
+    """Shows a block this rank's tokens as a batch of one sequence."""
+
+    def __init__(
+        self, mesh: DeviceMesh, shape: Shape, positions: Tensor, mask: Mask, windows: Iterable[int]
+    ) -> None:
+        super().__init__(shape, positions, mask, windows)
+        self.mesh = mesh
+        self.cos, self.sin = (
+            table.flatten(0, 1).chunk(mesh.size())[mesh.get_local_rank()][None].clone()
+            for table in (self.cos, self.sin)
         )
-    by_rank = qkv.view(tokens, mesh.size(), -1).transpose(0, 1)
-    return all_to_all(by_rank.flatten(0, 1), mesh)
 
-
-def _to_tokens(mesh: DeviceMesh, module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    by_rank = all_to_all(inputs[0], mesh).unflatten(0, (mesh.size(), -1))
-    return (by_rank.transpose(0, 1).flatten(1),)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        ranks, (batch, seq) = self.mesh.size(), self.positions.shape
+        # KV heads are copied until every rank gets some.
+        if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:
+            k, v = (each.repeat_interleave(copies, dim=1) for each in (k, v))
+        # Each becomes [ranks, tokens, a rank's heads * head_dim], and all travel together.
+        leaving = [
+            each[0].unflatten(0, (ranks, -1)).transpose(1, 2).flatten(2) for each in (q, k, v)
+        ]
+        arrived = all_to_all(torch.cat(leaving, dim=2).flatten(0, 1), self.mesh)
+        q, k, v = (
+            each.contiguous().view(batch, seq, -1, sent.shape[3]).transpose(1, 2)
+            for each, sent in zip(
+                arrived.split([each.shape[2] for each in leaving], dim=1), (q, k, v), strict=True
+            )
+        )
+        heads = super().attend(q, k, v, window).transpose(1, 2).flatten(0, 1)
+        by_rank = all_to_all(heads, self.mesh).unflatten(0, (ranks, -1))
+        return by_rank.transpose(0, 1).flatten(1, 2)[None].transpose(1, 2)

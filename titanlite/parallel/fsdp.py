@@ -1,66 +1,88 @@
-"""FSDP2. It also gives plain replication and tensor parallelism their mixed precision, with one shard."""
+"""Shards weights, gradients and optimizer state with FSDP2.
 
+Plain replication and tensor parallelism go through it too, with one shard, for mixed precision.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from titanlite.config import Config
 from titanlite.models import Decoder
+from titanlite.parallel.policy import Sharding
 from titanlite.parallel.world import World
+from titanlite.shims.tensors import zero_gradient
 
 
-def reshards_after_forward(config: Config) -> bool:
-    choice = config.parallelism.fsdp_reshard_after_forward
-    if config.training.gather_once_per_step:
-        return False
-    return choice == "always" or (
-        choice == "default" and config.parallelism.pipeline_parallel_degree == 1
-    )
-
-
-def apply_fsdp(model: Decoder, config: Config, world: World) -> None:
-    options: dict[str, Any] = {
-        "mesh": world.axis("replicate", "shard")
-        if world.layout.replicate > 1
-        else world.axis("shard"),
-        # The blocks' other input holds RoPE's angles, which must stay in float32.
-        "mp_policy": MixedPrecisionPolicy(
-            model.compute_dtype, torch.float32, cast_forward_inputs=False
-        ),
-    }
-    if config.training.enable_cpu_offload:
+def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
+    mesh = world.axis("replicate", "shard") if world.layout.replicate > 1 else world.axis("shard")
+    # The blocks' other input holds RoPE's tables, which must stay in float32.
+    precision = MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": precision}
+    if sharding.offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    reshard = reshards_after_forward(config)
+    reshard = sharding.reshard_after_forward
     for block in model.layers.values():
         fully_shard(block, reshard_after_forward=reshard, **options)
-    # Tied weights stay with the root, in one group. The head's backward needs no weight, so it could let go of its
-    # own; but FSDP would gather it again regardless.
+    # Tied weights stay with the root, in one group. The head's backward needs no weight, but FSDP
+    # would gather it again regardless, so the head keeps it.
     if not model.shape.tie_embeddings:
-        for table in (model.embedding, model.head):
-            if table is not None:
-                fully_shard(
-                    table, reshard_after_forward=reshard and table is model.embedding, **options
-                )
+        if model.embedding is not None:
+            fully_shard(model.embedding, reshard_after_forward=reshard, **options)
+        if model.head is not None:
+            fully_shard(model.head, reshard_after_forward=False, **options)
     fully_shard(model, reshard_after_forward=False, **options)
     for module in model.modules():
         if (
-            isinstance(module, FSDPModule) and options["mesh"].size() > 1
+            isinstance(module, FSDPModule) and mesh.size() > 1
         ):  # alone, it would copy to divide by 1
-            # Gradients are summed; the optimizer divides once, by the step's count of tokens.
+            # Gradients are summed. The optimizer divides once, by the step's count of tokens.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum
 
 
-def prepare_microbatch(model: FSDPModule, config: Config, *, last: bool) -> None:
+def allow_unused_parameters(model: Decoder) -> None:
+    """Give a zero gradient to each parameter that a block's forward does not use.
+
+    FSDP reduces the gradients that exist as one flat buffer. If the ranks used different
+    parameters, it would add unrelated values together, or hang.
+    """
+    for block in model.layers.values():
+        if any(each.requires_grad for each in block.parameters()):
+            block.register_forward_pre_hook(_needing_gradient, prepend=True)
+            block.register_forward_pre_hook(_filling_after_backward)
+
+
+def _needing_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    x, *rest = inputs
+    if x.requires_grad or not torch.is_grad_enabled():
+        return None
+    return x.detach().requires_grad_(), *rest
+
+
+def _filling_after_backward(block: nn.Module, inputs: tuple[Any, ...]) -> None:
+    # The input's gradient is ready when the block's backward is over, just before FSDP reduces.
+    if torch.is_grad_enabled():
+        inputs[0].register_hook(partial(_fill, [p for p in block.parameters() if p.requires_grad]))
+
+
+def _fill(parameters: list[nn.Parameter], gradient: Tensor) -> None:
+    for each in parameters:
+        if each.grad is None:
+            each.grad = zero_gradient(each)
+
+
+def prepare_microbatch(model: FSDPModule, sharding: Sharding, *, last: bool) -> None:
     """Put off what need not happen before the step's last microbatch."""
-    model.set_requires_gradient_sync(last or not config.training.reduce_once_per_step)
-    model.set_requires_all_reduce(last)  # between replicas: waiting costs no memory
-    model.set_reshard_after_backward(last or not config.training.gather_once_per_step)
+    model.set_requires_gradient_sync(last or not sharding.reduce_once)
+    model.set_requires_all_reduce(last)  # between replicas, waiting costs no memory
+    model.set_reshard_after_backward(last or not sharding.gather_once)
 
 
 def release_weights(model: Decoder) -> None:
-    """After a forward with no backward, some groups still hold gathered weights, which a save would store."""
+    """Free the weights that a forward with no backward left gathered. A save would store them."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -1,5 +1,6 @@
 """The arithmetic of a layout: degrees, batch sizes and pipeline stages. It does not import torch."""
 
+import functools
 from dataclasses import dataclass
 
 from titanlite.config import Config, Shape
@@ -139,11 +140,17 @@ def _pipeline_problems(config: Config, layout: Layout) -> list[str]:
 
 
 def stage_layers(config: Config, shape: Shape) -> list[range]:
-    """The blocks of each pipeline stage, so that the busiest does least. The head counts by its FLOPs."""
+    """Return the blocks of each pipeline stage, so that the busiest stage does the least."""
     stages = config.parallelism.pipeline_parallel_degree * stages_per_rank(config)
     head = 6 * shape.vocab_size * shape.dim / shape.block_flops(config.training.seq_len)
+    return _balance(shape.n_layers, stages, head)
+
+
+@functools.lru_cache(maxsize=256)  # the planner's search asks thousands of times
+def _balance(layers: int, stages: int, head: float) -> list[range]:
+    """`head` is the head's work, counted in blocks."""
     counts = [1] * stages
-    for _ in range(shape.n_layers - stages):
+    for _ in range(layers - stages):
         # Ties go to later stages, which hold fewer microbatches at once.
         counts[min(range(stages), key=lambda s: (counts[s] + head * (s == stages - 1), -s))] += 1
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]

@@ -1,66 +1,82 @@
-"""Activation checkpointing. It replaces a block's forward rather than wrapping the block, so no name changes."""
+"""Activation checkpointing. It replaces a block's forward, so no parameter's name changes.
 
-from collections import Counter
+Selective checkpointing keeps the results of attention, of collectives and of matmuls, and
+recomputes the rest. A linear layer whose role says so has its matmul recomputed too.
+"""
+
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import traceback
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
 )
 
-from titanlite.config.schema import ActivationCheckpoint
-from titanlite.models import Block
-from titanlite.models.attention import Context
+from titanlite.config.roles import Role
+from titanlite.models import Block, Context, Decoder
+from titanlite.parallel.policy import Policy
 from titanlite.shims.compiler import COSTLY_OPS
 
-BlockForward = Callable[[Block, Tensor, Context], Tensor]
-QKV, OUT, GATE_UP, DOWN = range(4)  # a block's matmuls, in the order that they run
+BlockForward = Callable[[Block, Tensor, Context], Any]
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+_MARK = "recomputed_by_titanlite"
 
 
-def _contexts(saved: tuple[int, ...]) -> Any:
-    seen: Counter[bool] = Counter()
-
-    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        save = op in COSTLY_OPS
-        if op is torch.ops.aten.mm.default:
-            save = seen[context.is_recompute] in saved
-            seen[context.is_recompute] += 1
-        return CheckpointPolicy.MUST_SAVE if save else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
+def block_forwards(policy: Policy) -> list[BlockForward]:
+    """Return a forward for each block. Those that recompute alike share one, and so one graph."""
+    forwards = {"none": _plain, "op": _selective, "lean": _selective, "full": _full}
+    return [forwards[mode] for mode in policy.recompute]
 
 
-def plain(block: Block, x: Tensor, context: Context) -> Tensor:
+def mark_recomputed_layers(model: Decoder, policy: Policy) -> None:
+    """Mark the matmuls of the linear layers whose outputs selective checkpointing does not keep."""
+    for name, layer in model.named_modules():
+        if weight := policy.inventory.block_linears.get(name):
+            mode = policy.recompute[int(name.split(".")[1])]
+            if mode in ("op", "lean") and not _is_kept(weight.role, mode, policy.layout.tensor):
+                kind: Any = type(layer)
+                layer.__class__ = _marking(kind)
+
+
+def _is_kept(role: Role, mode: str, tensor_degree: int) -> bool:
+    if role.split == "rows" and tensor_degree > 1:
+        return False  # its reduce-scatter is kept, which is a fraction of its size
+    return role.keep in ("always", mode)
+
+
+@functools.cache  # blocks share a compiled graph only if their layers have the same classes
+def _marking(kind: type[nn.Module]) -> type:
+    def forward(layer: nn.Module, *inputs: Any, **options: Any) -> Tensor:
+        # An annotation reaches `_choose` in compiled code too, where no state of ours would.
+        with traceback.annotate({_MARK: True}):
+            return kind.forward(layer, *inputs, **options)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def _choose(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    marked = _MARK in traceback.get_current_meta().get("custom", ())
+    kept = op in COSTLY_OPS or (op in _MATMULS and not marked)
+    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_contexts = functools.partial(create_selective_checkpoint_contexts, _choose)
+
+
+def _plain(block: Block, x: Tensor, context: Context) -> Any:
     return type(block).forward(block, x, context)
 
 
-def _recomputing(saved: tuple[int, ...] | None) -> BlockForward:
-    options: dict[str, Any] = {} if saved is None else {"context_fn": partial(_contexts, saved)}
-
-    def forward(block: Block, x: Tensor, context: Context) -> Tensor:
-        return checkpoint(lambda x: plain(block, x, context), x, use_reentrant=False, **options)
-
-    return forward
+def _selective(block: Block, x: Tensor, context: Context) -> Any:
+    return checkpoint(
+        lambda x: _plain(block, x, context), x, use_reentrant=False, context_fn=_contexts
+    )
 
 
-def block_forwards(
-    settings: ActivationCheckpoint, n_layers: int, *, reduced_outputs: bool
-) -> list[BlockForward]:
-    """Each block's forward. Blocks that recompute alike share one function, and so one compiled graph.
-
-    With `reduced_outputs`, what is saved of `out` is its reduce-scatter, a fraction of the matmul's own output.
-    """
-    option = settings.selective_ac_option
-    if settings.mode == "none":
-        return [plain] * n_layers
-    if settings.mode == "selective" and option in ("op", "lean"):
-        # Backward never needs the output of `down`.
-        saved = [QKV, *([] if reduced_outputs else [OUT]), *([GATE_UP] if option == "op" else [])]
-        return [_recomputing(tuple(saved))] * n_layers
-    every, full = 1 if settings.mode == "full" else int(option), _recomputing(None)
-    return [full if (index + 1) % every == 0 else plain for index in range(n_layers)]
+def _full(block: Block, x: Tensor, context: Context) -> Any:
+    return checkpoint(lambda x: _plain(block, x, context), x, use_reentrant=False)

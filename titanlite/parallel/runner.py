@@ -1,6 +1,9 @@
-"""From a rank's rows of tokens to its loss and gradients."""
+"""Runs the forward and backward passes of one step over this rank's batch.
 
-import contextlib
+A runner returns this rank's share of the step: [summed loss, counted tokens, summed extra losses].
+The shares of all ranks add up to the step's totals, so the optimizer needs one all-reduce.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -8,78 +11,96 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from titanlite.config import Config
 from titanlite.data import Batch
 from titanlite.models import IGNORE, Decoder
+from titanlite.parallel.copies import WorkingCopies
 from titanlite.parallel.fsdp import prepare_microbatch, release_weights
-from titanlite.parallel.weights import working_copies
+from titanlite.parallel.policy import Policy
 from titanlite.parallel.world import World
 
 
-class Microbatches(NamedTuple):
-    inputs: Tensor  # [microbatches, this rank's tokens]
-    positions: Tensor  # [sequences, seq_len], whole
-    labels: Tensor  # like inputs
+class Inputs(NamedTuple):
+    """The decoder's arguments for one pass. Only a pipeline's pass has several microbatches."""
+
+    ids: Tensor  # [microbatches, this rank's tokens]
+    positions: Tensor  # [sequences, seq_len], whole even under context parallelism
+    labels: Tensor  # like ids
 
 
 class Runner:
-    """Returns this rank's share of (summed loss, counted tokens): the shares of all ranks add up to the step's."""
-
     def __init__(
-        self, parts: list[Decoder], config: Config, world: World, separator: int | None
+        self, parts: list[Decoder], policy: Policy, world: World, copies: WorkingCopies
     ) -> None:
-        self.parts, self.config, self.world, self.separator = parts, config, world, separator
+        self.parts, self.policy, self.world, self.copies = parts, policy, world, copies
+        # Every tensor-parallel rank computes the whole loss, and one of them counts it.
         self.reports = world.tensor_rank == 0 and any(part.head is not None for part in parts)
 
-    def train(self, rows: Batch) -> Tensor:
-        layout, model = self.world.layout, self.parts[0]
-        passes = self._upload(rows).split(layout.local_batch, dim=1)
-        cache = self.config.training.gather_once_per_step and not isinstance(model, FSDPModule)
-        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        with working_copies(model) if cache else contextlib.nullcontext():
-            for index, tokens in enumerate(passes):
-                batch = self._batch(tokens, layout.microbatch)
-                totals += self._share(
-                    self._forward_backward(batch, last=index == len(passes) - 1), batch
-                )
-        return totals
+    def train(self, batch: Batch) -> Tensor:
+        """Add the gradients of the summed loss to the parameters, and return the share."""
+        layout, tokens = self.world.layout, self._upload(batch)
+        passes, losses = tokens.split(layout.local_batch, dim=1), []
+        with self.copies.in_place():
+            for index, each in enumerate(passes, 1):
+                inputs = self._inputs(each, layout.microbatch)
+                losses += self._forward_backward(inputs, last=index == len(passes))
+        labels = self._mine(tokens[1], layout.microbatch)
+        return self._share(losses, labels, self._take_extra_losses())
 
     @torch.no_grad()
-    def evaluate(self, rows: Batch) -> Tensor:
-        batch = self._batch(self._upload(rows), len(rows.inputs))
-        loss = self._forward(batch)
+    def evaluate(self, batch: Batch) -> Tensor:
+        """Return the share of a batch of any size, with no extra losses and no gradients."""
+        inputs = self._inputs(self._upload(batch), len(batch.inputs))
+        with self.copies.in_place():
+            losses = self._forward(inputs)
         for part in self.parts:
             release_weights(part)
-        return self._share(loss, batch)
+        return self._share(losses, inputs.labels, [])
 
-    def _forward(self, batch: Microbatches) -> Tensor | None:
-        return self.parts[0](*batch)
+    def _forward(self, inputs: Inputs) -> list[Tensor]:
+        return [self.parts[0](*inputs)]
 
-    def _forward_backward(self, batch: Microbatches, *, last: bool) -> Tensor | None:
-        if isinstance(model := self.parts[0], FSDPModule):
-            prepare_microbatch(model, self.config, last=last)
-        loss = model(*batch)
-        loss.backward()
-        return loss.detach()
+    def _forward_backward(self, inputs: Inputs, *, last: bool) -> list[Tensor]:
+        if isinstance(model := self.parts[0], FSDPModule) and self.policy.sharding:
+            prepare_microbatch(model, self.policy.sharding, last=last)
+        loss = model(*inputs)
+        if loss.requires_grad:  # it may have used frozen parameters only
+            loss.backward()
+        return [loss.detach()]
 
     def _upload(self, batch: Batch) -> Tensor:
         tokens, device = torch.from_numpy(np.stack(batch)), self.world.device
-        # From pinned memory the copy does not make the host wait for the device.
+        # From pinned memory, the copy does not make the host wait for the device.
         return (
             tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
         )
 
-    def _batch(self, tokens: Tensor, microbatch: int) -> Microbatches:
-        inputs, labels, positions = tokens
+    def _inputs(self, tokens: Tensor, microbatch: int) -> Inputs:
+        ids, labels, positions = tokens
+        return Inputs(self._mine(ids, microbatch), positions, self._mine(labels, microbatch))
 
-        def mine(each: Tensor) -> Tensor:
-            return each.reshape(len(each) // microbatch, self.world.layout.context, -1)[
-                :, self.world.context_rank
+    def _mine(self, rows: Tensor, microbatch: int) -> Tensor:
+        """Return this context-parallel rank's slice of each microbatch's tokens."""
+        slices = rows.reshape(len(rows) // microbatch, self.world.layout.context, -1)
+        return slices[:, self.world.context_rank]
+
+    def _take_extra_losses(self) -> list[Tensor]:
+        totals = []
+        for name in self.policy.extra_losses:
+            found = [
+                part.extra_losses.pop(name) for part in self.parts if name in part.extra_losses
             ]
+            # A block's losses are of its own tokens, and the head's z-loss is of them all.
+            totals.append(self._sum(found if self.reports or name != "z_loss" else []))
+        return totals
 
-        return Microbatches(mine(inputs), positions, mine(labels))
+    def _share(self, losses: list[Tensor], labels: Tensor, extras: list[Tensor]) -> Tensor:
+        if not self.reports:
+            return torch.stack([self._sum([])] * 2 + extras)
+        return torch.stack(
+            [self._sum(losses), (labels != IGNORE).sum(dtype=torch.float64), *extras]
+        )
 
-    def _share(self, loss: Tensor | None, batch: Microbatches) -> Tensor:
-        if loss is None or not self.reports:
-            return torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        return torch.stack([loss.double(), (batch.labels != IGNORE).sum().double()])
+    def _sum(self, values: list[Tensor]) -> Tensor:
+        if not values:
+            return torch.zeros((), dtype=torch.float64, device=self.world.device)
+        return torch.stack(values).sum(dtype=torch.float64)

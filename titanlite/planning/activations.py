@@ -1,76 +1,81 @@
 """The bytes that one microbatch takes in a block and in the loss."""
 
-from titanlite.planning.job import Job
+from titanlite.float8.recipe import FLOAT8_HEAD_SPAN
+from titanlite.planning.workload import Workload
 
 
-def kept(job: Job, mode: str) -> float:
+def kept(work: Workload, mode: str) -> float:
     """What a block holds from its forward to its backward."""
-    shape, tp, cp = job.shape, job.layout.tensor, job.layout.context
-    row = job.tokens * job.width  # the bytes of one column
-    residual, attended = row * shape.dim / tp, row * job.queries
-    projected, exchanged = row * job.linears["attention.qkv"][0], row * (job.queries + 2 * job.keys)
-    gate_up = row * job.linears["feed_forward.gate_up"][0]
+    shape, tp, cp = work.shape, work.layout.tensor, work.layout.context
+    row = work.tokens * work.width  # the bytes of one column
+    residual, attended = row * shape.dim / tp, row * work.queries
+    projected, exchanged = (
+        row * work.linears["attention.qkv"][0],
+        row * (work.queries + 2 * work.keys),
+    )
+    gate_up = row * work.linears["feed_forward.gate_up"][0]
     if mode == "full":
         return residual
     if mode != "none":
         total = 2 * residual + attended + (mode == "op") * gate_up
-        if job.compiled:
+        if work.compiled:
             return total + (exchanged + attended if cp > 1 else projected)
         # Uncompiled, the policy also holds results that backward never reads.
         return total + projected + (cp > 1) * (exchanged + attended) + (tp > 1) * residual
     total = 2 * residual + exchanged + attended + gate_up + shape.qk_norm * (projected + attended)
     total += sum(
-        job.tokens * columns * _input_width(job, kind) for kind, (_, columns) in job.linears.items()
+        work.tokens * columns * _input_width(work, kind)
+        for kind, (_, columns) in work.linears.items()
     )
-    if job.compiled:
+    if work.compiled:
         return total
     total += gate_up / 2
-    if not job.on_gpu:  # it has no fused norm, and holds two float32 tensors in place of the input
-        total += (2 * residual + shape.qk_norm * row * (job.queries + job.keys)) * (
-            8 / job.width - 1
+    if (
+        not work.policy.machine.gpu
+    ):  # it has no fused norm, and holds two float32 tensors in place of the input
+        total += (2 * residual + shape.qk_norm * row * (work.queries + work.keys)) * (
+            8 / work.width - 1
         )
-    if not job.fsdp and job.width == 2 and not job.config.training.gather_once_per_step:
-        total += 2 * job.block  # the weights' casts
     return total
 
 
-def _input_width(job: Job, kind: str) -> float:
+def _input_width(work: Workload, kind: str) -> float:
     """The bytes that a matmul keeps for each number of its input."""
     plain = (
-        0 if kind == "attention.out" and job.layout.context == 1 else job.width
+        0 if kind == "attention.out" and work.layout.context == 1 else work.width
     )  # attention keeps that anyway
-    gathered = job.layout.tensor > 1 and kind in ("attention.qkv", "feed_forward.gate_up")
-    early = (
-        job.layout.tensor > 1 and job.config.float8.recipe_name == "tensorwise"
-    )  # cast before it is gathered
+    gathered = work.layout.tensor > 1 and kind in ("attention.qkv", "feed_forward.gate_up")
+    early = work.layout.tensor > 1 and work.recipe == "tensorwise"  # cast before it is gathered
     # The compiler prefers to make a float8 input again, unless that takes a collective.
-    narrow = 0 if job.compiled and not gathered else 1 if early else plain
-    return plain + job.float8[kind] * (narrow - plain)
+    narrow = 0 if work.compiled and not gathered else 1 if early else plain
+    return plain + work.float8[kind] * (narrow - plain)
 
 
-def working(job: Job, mode: str) -> float:
+def working(work: Workload, mode: str) -> float:
     """What a block's backward needs on top of what it kept: recomputed tensors, and their gradients."""
-    gate_up, dim = job.linears["feed_forward.gate_up"][0], job.shape.dim
-    columns = job.width * (gate_up + dim + dim / job.layout.tensor)
+    gate_up, dim = work.linears["feed_forward.gate_up"][0], work.shape.dim
+    columns = work.width * (gate_up + dim + dim / work.layout.tensor)
     # A cast to float8 goes through two float32 tensors. Compiled, it remakes the input that was not kept.
-    fused = job.width + (0.25 if job.config.float8.recipe_name == "tensorwise" else 1.5)
-    columns += job.float8["feed_forward.gate_up"] * gate_up * (fused if job.compiled else 6)
-    if job.compiled and job.layout.tensor > 1 and mode in ("op", "lean"):
+    fused = work.width + (0.25 if work.recipe == "tensorwise" else 1.5)
+    columns += work.float8["feed_forward.gate_up"] * gate_up * (fused if work.compiled else 6)
+    if work.compiled and work.layout.tensor > 1 and mode in ("op", "lean"):
         columns -= (
-            job.width * dim
+            work.width * dim
         )  # attention's input is gathered again only after the fullest moment
-    return max(0, kept(job, "none") - kept(job, mode)) + job.tokens * columns
+    return max(0, kept(work, "none") - kept(work, mode)) + work.tokens * columns
 
 
-def loss(job: Job) -> float:
-    """One chunk of logits, the head's float32 gradient, and its input with that input's gradient."""
-    config = job.config
-    limit = config.training.loss_chunk_tokens or (2048 if job.on_gpu else 512)
-    logits = job.tokens / -(-job.tokens // limit) * job.shape.vocab_size / job.layout.tensor
-    width = job.width + (
-        0 if config.compile.covers("loss") else 9
-    )  # unfused, two float32 copies and a mask
-    hidden = job.tokens * job.width * job.shape.dim * (2 + 1 / job.layout.tensor)
-    if config.float8.enable and config.float8.head:
-        return logits * (width + job.width + 2) + (6 + job.width) * job.table + hidden
-    return logits * width + 4 * job.table + hidden
+def loss(work: Workload) -> float:
+    """Return the bytes of a chunk of logits, the head's gradient, and its input with its gradient."""
+    policy = work.policy
+    chunks = -(-work.tokens // policy.chunk_tokens)
+    logits = work.tokens / chunks * work.shape.vocab_size / work.layout.tensor
+    width = work.width + (0 if policy.compile_loss else 9)  # unfused: two float32 copies and a mask
+    hidden = work.tokens * work.width * work.shape.dim * (2 + 1 / work.layout.tensor)
+    if policy.float8 and policy.float8.head:
+        # It holds the weight in two layouts, and each chunk's gradient until a span is complete.
+        total = (4 + work.width) * (chunks > FLOAT8_HEAD_SPAN)
+        return (
+            logits * (width + 1 + min(chunks, FLOAT8_HEAD_SPAN)) + (2 + total) * work.table + hidden
+        )
+    return logits * width + 4 * work.table + hidden

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from titanlite.config.checks import config_problems
 from titanlite.config.devices import Device
 from titanlite.errors import ConfigError
-from titanlite.float8.selection import AUTO_FILTER
-from titanlite.planning.job import Job, as_flags, make_job, vary
+from titanlite.float8.recipe import AUTO_FILTER
+from titanlite.planning.changes import as_flags, vary
 from titanlite.planning.speed import estimate_speed
+from titanlite.planning.workload import Workload, plan_workload
 
 WORTHWHILE = (
     1.1  # a smaller gain is within the estimate's error, and does not repay a change of numerics
@@ -20,20 +21,23 @@ class Advice(NamedTuple):
     flags: list[str]
 
 
-def advise_float8(job: Job, device: Device) -> Advice:
+def advise_float8(work: Workload, device: Device) -> Advice:
     def tps(changes: dict[str, object]) -> float:
-        config = vary(job.config, changes)
+        config = vary(work.config, changes)
         if problems := config_problems(config):
             raise ConfigError(*problems)
-        return estimate_speed(make_job(config, job.shape, job.layout.world_size), device).tps
+        size, inventory = work.layout.world_size, work.policy.inventory
+        return estimate_speed(
+            plan_workload(config, work.shape, size, device, inventory), device
+        ).tps
 
     if device.float8_tflops is None:
         return Advice(None, {}, [])
     options: dict[str, tuple[float, dict[str, object]]] = {}
-    filters = sorted({*job.config.float8.filter_fqns, AUTO_FILTER})
+    filters = sorted({*work.config.float8.filter_fqns, AUTO_FILTER})
     for recipe, gather in (
         ("tensorwise", False),
-        ("tensorwise", job.shards > 1),
+        ("tensorwise", work.shards > 1),
         ("rowwise", False),
     ):
         changes: dict[str, object] = {
@@ -56,4 +60,4 @@ def advise_float8(job: Job, device: Device) -> Advice:
     best = max(speedups, key=speedups.__getitem__, default=None)
     if best is None or speedups[best] < WORTHWHILE:
         return Advice(None, speedups, [])
-    return Advice(best, speedups, as_flags(job.config, options[best][1]))
+    return Advice(best, speedups, as_flags(work.config, options[best][1]))

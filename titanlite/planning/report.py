@@ -5,50 +5,58 @@ import shlex
 from typing import Any
 
 from titanlite.config.devices import FIGURES, Device
+from titanlite.config.roles import count_model
 from titanlite.config.shapes import model_title
 from titanlite.planning.advice import advise_float8
-from titanlite.planning.job import Job
 from titanlite.planning.memory import GIB, estimate_ranks, state_bytes, usable_gib
 from titanlite.planning.search import Candidate
 from titanlite.planning.speed import ATTENTION, MEMORY, estimate_speed
 from titanlite.planning.traffic import LINK
+from titanlite.planning.workload import Workload
 
 Plan = dict[str, Any]
 LABELS = {"buffers": "gathered weights and buffers"}
 
 
-def make_plan(job: Job, device: Device) -> Plan:
-    training, ranks, speed = job.config.training, estimate_ranks(job), estimate_speed(job, device)
+def make_plan(work: Workload, device: Device) -> Plan:
+    training, ranks, speed = (
+        work.config.training,
+        estimate_ranks(work),
+        estimate_speed(work, device),
+    )
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].total)
-    weights, moments = state_bytes(job, job.ranks[fullest])
+    weights, moments = state_bytes(work, work.ranks[fullest])
+    counts = count_model(work.policy.inventory, work.shape, training.seq_len)
     return {
-        "parameters": job.shape.parameters,
-        "flops_per_token": job.shape.flops_per_token(training.seq_len),
-        "layout": dataclasses.asdict(job.layout),
+        "parameters": counts.parameters,
+        "flops_per_token": counts.flops_per_token,
+        "layout": dataclasses.asdict(work.layout),
         "fits": ranks[fullest].total <= usable_gib(device.memory_gib),
         "memory_gib": ranks[fullest]._asdict() | {"total": ranks[fullest].total},
         "usable_gib": usable_gib(device.memory_gib),
-        "host_gib": job.offloaded * (2 * weights + moments) / GIB,
+        "host_gib": work.offloaded * (2 * weights + moments) / GIB,
         "fullest_pipeline_rank": fullest,
         "sent_bytes_per_step": {axis: round(each.sent) for axis, each in speed.traffic.items()},
         "tps": speed.tps,
         "mfu": speed.mfu,
         "days": training.steps * speed.seconds / 86400,
-        "float8": advise_float8(job, device)._asdict(),
+        "float8": advise_float8(work, device)._asdict(),
         "device": {key: getattr(device, key) for key in FIGURES},
     }
 
 
 def candidate_facts(candidate: Candidate) -> Plan:
-    job = candidate.job
-    summary = f"{job.layout}, microbatch {job.layout.microbatch}, checkpointing {job.checkpointing}"
+    work = candidate.work
+    summary = (
+        f"{work.layout}, microbatch {work.layout.microbatch}, checkpointing {_checkpointing(work)}"
+    )
     return {"summary": summary} | {
-        key: value for key, value in candidate._asdict().items() if key != "job"
+        key: value for key, value in candidate._asdict().items() if key != "work"
     }
 
 
-def render(plan: Plan, job: Job) -> str:
-    config, layout, device = job.config, job.layout, plan["device"]
+def render(plan: Plan, work: Workload) -> str:
+    config, layout, device = work.config, work.layout, plan["device"]
     where = (
         f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)"
         if layout.pipeline > 1
@@ -64,7 +72,7 @@ def render(plan: Plan, job: Job) -> str:
         f"{model_title(config.model)}: {plan['parameters']:,} parameters, "
         f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
         f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} tokens, "
-        f"in microbatches of {layout.microbatch}. Checkpointing: {job.checkpointing}.",
+        f"in microbatches of {layout.microbatch}. Checkpointing: {_checkpointing(work)}.",
         "",
         f"Estimated memory per GPU at its peak{where}, in GiB:",
         *(
@@ -101,6 +109,11 @@ def render(plan: Plan, job: Job) -> str:
         *_search_lines(plan),
     ]
     return "\n".join(lines)
+
+
+def _checkpointing(work: Workload) -> str:
+    settings = work.config.activation_checkpoint
+    return settings.selective_ac_option if settings.mode == "selective" else settings.mode
 
 
 def _float8_lines(plan: Plan) -> list[str]:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.config.devices import Device
+from titanlite.config.roles import Inventory
 from titanlite.config.shapes import divisors
 from titanlite.errors import ConfigError
-from titanlite.planning.job import Job, as_flags, make_job, vary
+from titanlite.planning.changes import Changes, as_flags, vary
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
 from titanlite.planning.speed import estimate_speed
+from titanlite.planning.workload import Workload, plan_workload
 
-Changes = dict[str, object]
 MOST_RANKS = 16384
 MOST_STAGES = 32
 MOST_TOKENS = 2**17  # in a microbatch of several sequences
@@ -31,7 +32,7 @@ CHECKPOINTING: list[Changes] = [  # from the fastest to the leanest
 
 
 class Candidate(NamedTuple):
-    job: Job
+    work: Workload
     flags: list[str]  # to be added to the flags that were planned
     memory_gib: float
     fits: bool
@@ -47,7 +48,10 @@ class _Split(NamedTuple):
 
 
 class Search:
-    def __init__(self, config: Config, shape: Shape, device: Device) -> None:
+    def __init__(
+        self, config: Config, shape: Shape, device: Device, inventory: Inventory | None = None
+    ) -> None:
+        self.inventory = inventory
         self.config, self.shape, self.device, self.room = (
             config,
             shape,
@@ -67,19 +71,21 @@ class Search:
         bounds = []
         for split in self.splits:
             for base in self._layouts(world_size, split):
-                if job := self._job(world_size, base | CHECKPOINTING[0] | _holding(base)[-1]):
-                    bounds.append((estimate_speed(job, self.device).tps, base))
+                if work := self._workload(
+                    world_size, base | CHECKPOINTING[0] | _fsdp_choices(base)[-1]
+                ):
+                    bounds.append((estimate_speed(work, self.device).tps, base))
         found: dict[object, Candidate] = {}
         ranked: list[Candidate] = []
         for bound, base in sorted(bounds, key=lambda each: -each[0]):
             if len(ranked) == count and bound <= ranked[-1].tps:
                 break  # even with nothing recomputed and everything held, the rest are slower
-            lean = self._rate(world_size, base | CHECKPOINTING[-1] | _holding(base)[0])
-            for checkpointing, holding in (
-                itertools.product(CHECKPOINTING, _holding(base)) if lean and lean.fits else ()
+            lean = self._rate(world_size, base | CHECKPOINTING[-1] | _fsdp_choices(base)[0])
+            for checkpointing, choice in (
+                itertools.product(CHECKPOINTING, _fsdp_choices(base)) if lean and lean.fits else ()
             ):
-                if (each := self._rate(world_size, base | checkpointing | holding)) and each.fits:
-                    key = (str(each.job.layout), *checkpointing.values())
+                if (each := self._rate(world_size, base | checkpointing | choice)) and each.fits:
+                    key = (str(each.work.layout), *checkpointing.values())
                     found[key] = max(
                         found.get(key, each), each, key=lambda candidate: candidate.tps
                     )
@@ -172,26 +178,30 @@ class Search:
         return next(
             filter(
                 None,
-                (self._rate(world_size, b | CHECKPOINTING[-1] | _holding(b)[0]) for b in bases),
+                (
+                    self._rate(world_size, b | CHECKPOINTING[-1] | _fsdp_choices(b)[0])
+                    for b in bases
+                ),
             ),
             None,
         )
 
-    def _job(self, world_size: int, changes: Changes) -> Job | None:
+    def _workload(self, world_size: int, changes: Changes) -> Workload | None:
+        config = vary(self.config, changes)
         try:
-            return make_job(vary(self.config, changes), self.shape, world_size)
+            return plan_workload(config, self.shape, world_size, self.device, self.inventory)
         except ConfigError:
             return None
 
     def _rate(self, world_size: int, changes: Changes) -> Candidate | None:
-        if (job := self._job(world_size, changes)) is None:
+        if (work := self._workload(world_size, changes)) is None:
             return None
-        memory = max(each.total for each in estimate_ranks(job))
-        tps = estimate_speed(job, self.device).tps
-        return Candidate(job, as_flags(self.config, changes), memory, memory <= self.room, tps)
+        memory = max(each.total for each in estimate_ranks(work))
+        tps = estimate_speed(work, self.device).tps
+        return Candidate(work, as_flags(self.config, changes), memory, memory <= self.room, tps)
 
 
-def _holding(layout: Changes) -> list[Changes]:
+def _fsdp_choices(layout: Changes) -> list[Changes]:
     """Ways to trade memory for traffic, from the leanest to the fastest. A pipeline holds everything anyway."""
     keys = (
         "parallelism.fsdp_reshard_after_forward",

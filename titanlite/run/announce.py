@@ -2,24 +2,24 @@
 
 import dataclasses
 
-from titanlite.build import compute_dtype
 from titanlite.config import Config, Shape, to_toml
+from titanlite.config.roles import count_model
 from titanlite.config.shapes import model_title
 from titanlite.errors import show
 from titanlite.log import logger
+from titanlite.parallel.policy import Policy
 from titanlite.parallel.world import World
 from titanlite.run.memory import log_estimate
 
 
-def announce(config: Config, shape: Shape, world: World) -> None:
-    layout, model = world.layout, config.model
+def announce(config: Config, policy: Policy, world: World) -> None:
+    layout, model, shape = world.layout, config.model, policy.shape
     logger.info("Job: %s", config.job.description)
     if config.job.print_config:
         logger.info("Config:\n%s", to_toml(config))
-    dtype = str(compute_dtype(config, world.device)).removeprefix("torch.")
-    logger.info(
-        "Model: %s, %s parameters, %s compute", model_title(model), f"{shape.parameters:,}", dtype
-    )
+    total, trainable, _ = count_model(policy.inventory, shape, policy.seq_len)
+    size = f"{total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")
+    logger.info("Model: %s, %s, %s compute", model_title(model), size, policy.dtype)
     logger.info("Shape: %s.", describe_shape(shape))
     logger.info(
         "Layout: %s on %s. A step is %d sequences of %d tokens: %s.",
@@ -30,7 +30,7 @@ def announce(config: Config, shape: Shape, world: World) -> None:
         f"{layout.data} data-parallel x {layout.local_batch} local x "
         f"{layout.accumulation} accumulated",
     )
-    log_estimate(config, shape, layout, world.device)
+    log_estimate(config, policy, world.device)
 
 
 def describe_shape(shape: Shape) -> str:

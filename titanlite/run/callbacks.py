@@ -32,7 +32,7 @@ class _Whole(Mapping[str, Tensor]):
         self._device, self._shards, self._divisor = engine.world.device, shards, divisor
 
     def __getitem__(self, name: str) -> Tensor:
-        return whole(self._shards[name].detach().to(self._device)) / self._divisor
+        return whole(self._shards[name].detach().to(self._device)).float() / self._divisor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shards)
@@ -170,7 +170,8 @@ class Hooks:
         self._run.step, self._run.tokens_seen = step, tokens_seen
         if self.in_use:
             tokens = self._engine.world.sum(share[1].clone()).clamp(min=1)
-            parameters = [each for part in self._engine.parts for each in part.named_parameters()]
+            self._engine.optimizer.fill_gradients()  # so that all ranks have the same names
+            parameters = self._engine.optimizer.parameters.items()
             gradients = {name: each.grad for name, each in parameters if each.grad is not None}
             self._call("before_update", _Whole(self._engine, gradients, tokens))
 

@@ -29,13 +29,18 @@ def observing(engine: Engine, reporter: Reporter, step: int) -> Iterator[None]:
     with contextlib.ExitStack() as observers:
         if step == reporter.first_step and config.parallelism.enable_async_tensor_parallel:
             observers.enter_context(_reporting_fusion(engine))
-        if config.float8.enable and (every := config.float8.health_freq) and step % every == 0:
-            health = observers.enter_context(measuring_health(engine.parts, world))
+        if (
+            (recipe := engine.policy.float8)
+            and (every := config.float8.health_freq)
+            and step % every == 0
+        ):
+            measuring = measuring_health(engine.parts, recipe, world.device, world.max)
+            health = observers.enter_context(measuring)
         yield
     if health:
         reporter.records.write(step, {}, health)
     if step == reporter.first_step + 1:
-        log_measured(config, engine.shape, world.layout, world.device)
+        log_measured(config, engine.policy, world.device)
 
 
 def validate(engine: Engine, corpus: Corpus) -> tuple[Row, Row]:

@@ -225,7 +225,7 @@ class StartingPoint:
         fresh = matching.fresh_weights(_whole_model(engine)[0], held, patterns, source)
         if fresh:
             logger.info("Starting from their initial values: %s.", matching.listed(fresh, 24))
-            engine.initialize()
+            engine.initialize(fresh)
         return {name: each for name, each in engine.weights().items() if name not in fresh}
 
     def _continue_from(self, saved: Saved, loader: Loader) -> None:

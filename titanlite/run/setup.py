@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from titanlite.build import Engine, build_engine
+from titanlite.build import Engine, assemble, build_parts, policy_for
 from titanlite.checkpoint.claim import claimed
 from titanlite.checkpoint.saver import Saver
 from titanlite.checkpoint.store import checkpoint_folder
@@ -37,6 +37,7 @@ def set_up(
     start = StartingPoint(config)
     config, shape, device = start.config, start.shape, local_device()
     layout = resolve_layout(config, shape, launched_size(), start.global_batch)
+    policy = policy_for(config, shape, layout, device)
 
     # Data comes before the process group, so that a long tokenization cannot time other ranks out.
     origin = from_checkpoint(start.saved, resumed=True) if start.saved else start.pretrained
@@ -50,10 +51,10 @@ def set_up(
 
     connect(config, device)
     world = World(layout, device, meshed=torch.distributed.is_initialized())
-    announce(config, shape, world)
+    announce(config, policy, world)
     if device.type == "cpu":
         keep_freed_host_memory()
-    engine = build_engine(config, shape, world)
+    engine = assemble(config, policy, world, build_parts(config, policy, world))
     loader = corpus.train_loader(
         global_batch_size=layout.global_batch, dp_rank=world.data_rank, dp_size=layout.data
     )

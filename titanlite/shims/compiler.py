@@ -29,7 +29,7 @@ def prepare_compiler() -> None:
     partitioners.has_recomputable_rng_ops = _recomputes_random_ops  # type: ignore[assignment]
     # At its recompile limit dynamo would go on in eager, where float8 runs at half speed.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
 
 
 def _recomputes_random_ops(module: GraphModule) -> bool:

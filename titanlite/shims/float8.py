@@ -1,26 +1,57 @@
 """The parts of torchao.float8 below its public surface, and a float8 matmul for the CPU."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchao.float8.config import e4m3_dtype, e5m2_dtype
+from torchao.float8 import fsdp_utils
+from torchao.float8.float8_linear import Float8Linear
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
-from torchao.float8.float8_training_tensor import GemmInputRole, LinearMMConfig, ScaledMMConfig
+from torchao.float8.float8_training_tensor import Float8TrainingTensor, GemmInputRole
+
+from titanlite.shims.patching import patch
 
 
-def matmul_config(emulate: bool) -> LinearMMConfig:
-    """As a tensorwise linear layer has it: fast accumulation in forward only."""
-    return LinearMMConfig(
-        ScaledMMConfig(emulate, True), ScaledMMConfig(emulate), ScaledMMConfig(emulate)
-    )
+def convert_in_place(layer: Any, config: Any) -> None:
+    """Make a linear layer a float8 one. torchao would swap in a new layer, and lose its hooks."""
+    converted = Float8Linear.from_float(layer, config)
+    vars(layer).update({k: v for k, v in vars(converted).items() if k not in vars(layer)})
+    layer.__class__, layer.weight = Float8Linear, converted.weight
 
 
-def to_float8(tensor: Tensor, role: str, config: LinearMMConfig) -> Tensor:
-    """With one scale. `role` is input, weight or grad_output."""
-    dtype = e5m2_dtype if role == "grad_output" else e4m3_dtype
-    return hp_tensor_to_float8_dynamic(tensor, dtype, config, gemm_input_role=GemmInputRole(role))
+def as_weight(values: Tensor, scale: Tensor, dtype: torch.dtype, config: Any) -> Tensor:
+    """Wrap float8 values so that a layer takes them as its weight, with gradients in `dtype`."""
+    return Float8TrainingTensor(values, scale, dtype, config, GemmInputRole.WEIGHT)
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    dtype: torch.dtype,
+    *,
+    fast: bool = False,
+) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
+
+
+def _scaled_cast(shard: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return (shard * scale).clamp(-limit, limit).to(dtype)
+
+
+def fuse_casts_before_gathers(fuse: Callable[..., Any]) -> None:
+    """torchao casts a weight's shard outside any compiled code, in three passes over memory."""
+
+    def cast(shard: Tensor, scale: Tensor, dtype: torch.dtype, config: Any, _: Any) -> Tensor:
+        return as_weight(
+            fuse(_scaled_cast)(shard.detach(), scale, dtype), scale, shard.dtype, config
+        )
+
+    patch(fsdp_utils, "hp_tensor_and_scale_to_float8", cast)
 
 
 def round_trip(tensor: Tensor, layer: Any, role: str) -> Tensor:
@@ -53,7 +84,7 @@ def provide_cpu_matmul() -> torch.library.Library:
             return widen(x.T).T
         return tables[x.dtype].index_select(0, x.reshape(-1).view(torch.uint8).int()).view(x.shape)
 
-    def scaled_mm(
+    def multiply(
         a: Tensor,
         b: Tensor,
         scale_a: Tensor,
@@ -71,5 +102,5 @@ def provide_cpu_matmul() -> torch.library.Library:
 
     library = torch.library.Library("aten", "IMPL")
     for name in ("_scaled_mm", "_scaled_mm.out"):
-        library.impl(name, scaled_mm, "CPU")
+        library.impl(name, multiply, "CPU")
     return library

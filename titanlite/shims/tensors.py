@@ -38,6 +38,37 @@ def shard_like(full: Tensor, like: Tensor) -> Tensor:
     return full
 
 
+def local_ranges(tensor: Tensor) -> list[range]:
+    """Return the indices of the whole tensor that this rank holds, along each dimension."""
+    ranges = [range(size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        for axis, placement in reversed(list(enumerate(tensor.placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                size = -(-len(ranges[dim]) // tensor.device_mesh.size(axis))
+                start = tensor.device_mesh.get_local_rank(axis) * size
+                ranges[dim] = ranges[dim][start : start + size]
+    return ranges
+
+
+def sharded_like(values: Tensor, like: Tensor) -> Tensor:
+    """Treat `values` as this rank's shard of a tensor that is sharded as `like` is."""
+    if not isinstance(like, DTensor):
+        return values
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(values, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def zero_gradient(parameter: Tensor) -> Tensor:
+    """Return a gradient of zeros. `zeros_like` fails on a weight that was gathered in float8."""
+    own = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
+    return sharded_like(torch.zeros(own.shape, dtype=own.dtype, device=own.device), parameter)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each tensor's norm in float32, in a few launches for them all."""
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+
+
 def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
     """As DTensor splits: the last pieces are short, or empty."""
     size = -(-tensor.shape[dim] // count)
@@ -45,7 +76,7 @@ def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
 
 
 def fused_adamw(
-    tensors: list[tuple[Tensor, Tensor, Tensor, Tensor]],
+    tensors: list[tuple[Tensor, ...]],
     step: Tensor,
     divisor: Tensor,
     skip: Tensor,
@@ -57,3 +88,13 @@ def fused_adamw(
         weights, gradients, means, squares, [], [step] * len(weights),
         amsgrad=False, maximize=False, grad_scale=divisor, found_inf=skip, **settings,
     )  # fmt: skip
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return autograd's count of the writes to a tensor and to its views."""
+    return tensor._version
+
+
+def own_parameter(module: torch.nn.Module, key: str) -> Tensor | None:
+    """Return a module's parameter, even where a property of its class hides the name."""
+    return module._parameters[key]

@@ -1,42 +1,38 @@
-"""A job small enough for any machine, with every feature of the original still on. It does not import torch."""
+"""Makes a job small enough for any machine, with every feature of the original still on."""
 
+import dataclasses
 import math
 
 from titanlite.config import Config, Shape
 from titanlite.config.checks import stages_per_rank
-from titanlite.float8.selection import choose_layers
+from titanlite.float8.recipe import Recipe, kind_of
 from titanlite.parallel.layout import Layout
+from titanlite.parallel.policy import Policy
+
+SEQ_LEN = 128
+SMALL = 5_000_000  # a user's own model of at most this many parameters keeps its sizes
 
 
-def shrink(config: Config, shape: Shape, layout: Layout) -> tuple[Config, int]:
-    """The small job and its number of ranks. Each degree above 1 becomes 2."""
-    pp, replicate, shard, cp, tp = (
-        min(2, each)
-        for each in (layout.pipeline, layout.replicate, layout.shard, layout.context, layout.tensor)
-    )
-    # Where context parallelism has to copy KV heads, it still does.
-    kv_heads = tp if (shape.n_kv_heads // layout.tensor) % layout.context else tp * max(cp, 2)
-    queries_per_kv = max(min(2, shape.n_heads // shape.n_kv_heads), math.ceil(cp * tp / kv_heads))
+def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
+    """Return the small job, its shape and its number of ranks. Each degree above 1 becomes 2."""
+    layout, shape = policy.layout, policy.shape
+    degrees = (layout.pipeline, layout.replicate, layout.shard, layout.context, layout.tensor)
+    pp, replicate, shard, cp, tp = (min(2, each) for each in degrees)
+    # A user's block may have fixed sizes. Even degrees show that those can be halved.
+    halvable = all(each == 1 or each % 2 == 0 for each in (layout.context, layout.tensor))
+    if not (config.model.custom and shape.parameters <= SMALL and halvable):
+        # A user's block, and a group's pattern, may single out any layer.
+        every_layer = config.model.custom or config.optimizer.groups
+        layers = shape.n_layers if every_layer else max(2, pp * stages_per_rank(config))
+        shape = _small_shape(shape, layout, layers)
     microbatch = min(2, layout.microbatch)
     local = microbatch * (4 if pp > 1 else 1)
     changes: dict[str, object] = {
-        "model.dim": 128,
-        "model.n_layers": max(2, pp * stages_per_rank(config)),
-        "model.n_heads": kv_heads * queries_per_kv,
-        "model.n_kv_heads": kv_heads,
-        "model.head_dim": 64,
-        "model.ffn_dim": 256,
-        "model.vocab_size": 512,
-        **{
-            f"model.{key}": getattr(shape, key) for key in ("qk_norm", "qkv_bias", "tie_embeddings")
-        },
-        "training.seq_len": 128,
+        "training.seq_len": SEQ_LEN,
         "training.local_batch_size": local,
         "training.global_batch_size": local * replicate * shard * min(2, layout.accumulation),
         "training.loss_chunk_tokens": 64,
         "training.skip_grad_norm": None,
-        # AdamW's first update is a gradient's sign, which rounding can flip. This makes it follow the gradient.
-        "optimizer.eps": 1e-3,
         "optimizer.lr": 1e-2,
         "parallelism.pipeline_parallel_degree": pp,
         "parallelism.pipeline_parallel_microbatch_size": microbatch,
@@ -44,20 +40,46 @@ def shrink(config: Config, shape: Shape, layout: Layout) -> tuple[Config, int]:
         "parallelism.data_parallel_shard_degree": shard,
         "parallelism.context_parallel_degree": cp,
         "parallelism.tensor_parallel_degree": tp,
-        "checkpoint.initial_load_path": None,
         "validation.enable": False,
     }
+    if ":" not in config.optimizer.name:
+        # AdamW's first update is a gradient's sign, which rounding can flip. This smooths it.
+        changes["optimizer.eps"] = 1e-3
     if (every := config.activation_checkpoint.selective_ac_option).isdecimal():
         changes["activation_checkpoint.selective_ac_option"] = str(min(2, int(every)))
-    if config.float8.enable:
-        changes["float8.filter_fqns"] = _filters(choose_layers(config, shape, layout), shape)
-    return config.replace(changes), pp * replicate * shard * cp * tp
+    if policy.float8:
+        changes["float8.filter_fqns"] = _filters(policy.float8, shape.n_layers)
+    return config.replace(changes), shape, pp * replicate * shard * cp * tp
 
 
-def _filters(reasons: dict[str, str | None], shape: Shape) -> list[str]:
-    """A kind of layer that is never converted stays so; one that sometimes is stays so in the first block."""
-    kept = {
-        kind: [reasons[f"layers.{index}.{kind}"] for index in range(shape.n_layers)]
-        for kind in shape.linears
-    }
-    return [kind if all(why) else f"layers.0.{kind}" for kind, why in kept.items() if any(why)]
+def _small_shape(shape: Shape, layout: Layout, layers: int) -> Shape:
+    cp, tp = min(2, layout.context), min(2, layout.tensor)
+    # Where context parallelism has to copy KV heads, it still does.
+    kv_heads = tp if (shape.n_kv_heads // layout.tensor) % layout.context else tp * 2
+    queries_per_kv = max(min(2, shape.n_heads // shape.n_kv_heads), math.ceil(cp * tp / kv_heads))
+    windowed = shape.windowed_layers
+    if layers != shape.n_layers and windowed:
+        windowed = tuple(range(len(windowed) < shape.n_layers, layers))  # all, or all but one
+    return dataclasses.replace(
+        shape,
+        dim=128,
+        n_layers=layers,
+        n_heads=kv_heads * queries_per_kv,
+        n_kv_heads=kv_heads,
+        head_dim=64,
+        ffn_dim=256,
+        vocab_size=510 if shape.vocab_size // layout.tensor % 16 else 512,  # the head pads or not
+        sliding_window=shape.sliding_window and min(shape.sliding_window, SEQ_LEN // 4),
+        windowed_layers=windowed,
+    )
+
+
+def _filters(recipe: Recipe, layers: int) -> list[str]:
+    """Leave out a kind of layer that is never converted, and one example of any other left out."""
+    converted = set(map(kind_of, recipe.layers))
+    left = {kind_of(name): name for name, reason in recipe.reasons.items() if reason}
+    filters = []
+    for kind, name in left.items():
+        example = name if int(name.split(".")[1]) < layers else f"layers.0.{kind}"
+        filters.append(example if kind in converted else kind)
+    return filters

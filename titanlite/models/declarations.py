@@ -1,0 +1,132 @@
+"""Collects what a model's layers declare into an `Inventory`, and refuses what cannot be trained."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from titanlite.config import Shape
+from titanlite.config.model import Model
+from titanlite.config.roles import (
+    Inventory,
+    Role,
+    bias_role,
+    describe_weight,
+    linear_roles,
+    stock_inventory,
+)
+from titanlite.errors import ConfigError
+from titanlite.models.create import create_model
+from titanlite.models.decoder import Decoder
+from titanlite.models.layers import Linear
+
+# These are the keys of a row of metrics.jsonl, where extra losses are logged too.
+_TAKEN = ("step", "loss", "z_loss", "grad_norm", "lr", "tokens_seen", "tps", "tflops", "mfu")
+
+
+def model_inventory(settings: Model, shape: Shape) -> Inventory:
+    """Return the declarations of the whole model that a config names."""
+    return (
+        read_inventory(create_model(settings, shape)) if settings.custom else stock_inventory(shape)
+    )
+
+
+def read_inventory(model: Decoder) -> Inventory:
+    _refuse_untrainable(model)
+    roles, weights = _declared_roles(model), {}
+    for name, parameter in model.named_parameters():
+        path, _, key = name.rpartition(".")
+        layer, role = model.get_submodule(path), roles.get(name)
+        linear = isinstance(layer, nn.Linear)
+        if role is None and linear and key in ("weight", "bias"):
+            role = roles.get(f"{path}.weight") or _namesake_role(path, layer, model.shape)
+            role = bias_role(role) if key == "bias" else role
+        role = role or Role(start="zeros" if key == "bias" else None)
+        if role.float8 and type(layer).forward not in (Linear.forward, nn.Linear.forward):
+            role = replace(role, float8=False)  # torchao's layer would replace its forward
+        weights[name] = describe_weight(
+            name,
+            tuple(parameter.shape),
+            role,
+            linear=linear and key == "weight",
+            trainable=parameter.requires_grad,
+        )
+    return Inventory(weights, frozenset(model.windows), _extra_losses(model))
+
+
+def _declared_roles(model: Decoder) -> dict[str, Role]:
+    """Gather every module's `roles`. A module's declaration overrules its submodules'."""
+    roles: dict[str, Role] = {}
+    for path, module in model.named_modules():
+        declared = getattr(module, "roles", None)
+        own = dict(module.named_parameters(remove_duplicate=False))
+        for key, role in declared.items() if isinstance(declared, dict) else ():
+            name = f"{path}.{key}".lstrip(".")
+            if key not in own or not isinstance(role, Role):
+                raise ConfigError(
+                    f'{type(module).__name__}.roles has "{key}". It must map the names of the '
+                    f"module's parameters ({', '.join(own)}) to Role objects."
+                )
+            roles.setdefault(name, role)
+    return roles
+
+
+def _namesake_role(path: str, layer: nn.Module, shape: Shape) -> Role:
+    """An undeclared linear layer with a stock layer's name stands in for it, and takes its role."""
+    for kind, role in linear_roles(shape).items():
+        if path.endswith(kind[kind.index(".") :]):
+            stock_size = layer.weight.shape == shape.linears[kind]
+            matrices = role.matrices if stock_size else ()
+            return replace(role, matrices=matrices, float8=path.endswith(kind))
+    return Role()
+
+
+def _refuse_untrainable(model: Decoder) -> None:
+    places = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        places[parameter].append(name)
+    for parameter, names in places.items():
+        if parameter.dtype != torch.float32:
+            raise ConfigError(
+                f"{names[0]} is a parameter of {parameter.dtype}. Make it float32: "
+                "training.mixed_precision_param sets the precision of compute."
+            )
+        modules = {name.rpartition(".")[0] for name in names}
+        tied = model.shape.tie_embeddings and modules == {"embedding", "head"}
+        # Giving the model its memory separates what two layers share, and FSDP what two blocks do.
+        layers = {model.get_submodule(each) for each in modules}
+        blocks = {tuple(name.split(".")[:2]) for name in names}
+        if max(len(layers), len(blocks)) > 1 and not tied:
+            raise ConfigError(
+                f"{names[0]} and {names[1]} are one parameter, which would be trained as two. "
+                "Share a whole layer within a block, or set model.tie_embeddings."
+            )
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            if key.startswith("_") or not isinstance(value, list | tuple | dict):
+                continue
+            items = value.values() if isinstance(value, dict) else value
+            if any(_is_unregistered(each, places) for each in items):
+                raise ConfigError(
+                    f"{path}.{key} is a plain {type(value).__name__}, so torch does not see "
+                    "the parameters in it. Use nn.ModuleList, nn.ParameterList or their dicts."
+                )
+
+
+def _is_unregistered(item: object, known: dict[nn.Parameter, list[str]]) -> bool:
+    if isinstance(item, nn.Module):
+        return any(each not in known for each in item.parameters())
+    return isinstance(item, nn.Parameter) and item not in known
+
+
+def _extra_losses(model: Decoder) -> tuple[str, ...]:
+    names: set[str] = set()
+    for block in model.layers.values():
+        declared = block.extra_losses
+        names.update([declared] if isinstance(declared, str) else declared)  # type: ignore[arg-type]
+    if taken := sorted(names.intersection(_TAKEN)):
+        raise ConfigError(
+            f'model.block has the extra loss "{taken[0]}", a metric\'s name. Rename it.'
+        )
+    return tuple(sorted(names))

@@ -1,0 +1,223 @@
+"""Resolves a config, a model and a machine into one frozen record of how the run will be carried out.
+
+The builder and the planner both read this record, and neither derives a rule of its own from the
+config. So `titanlite plan` describes the run that training would make, and refuses what it refuses.
+This file does not import torch.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from titanlite.config import Config, Shape
+from titanlite.config.checks import ZERO_BUBBLE
+from titanlite.config.groups import apply_groups
+from titanlite.config.roles import SPLIT_DIMS, Inventory
+from titanlite.errors import ConfigError
+from titanlite.float8.recipe import Recipe, resolve_recipe
+from titanlite.parallel.layout import Layout, stage_layers, stage_ranks
+
+MUON_ROUND = 2**28  # the elements that a rank orthogonalizes between two exchanges, at most
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the policy needs to know about the hardware. The defaults describe an H100."""
+
+    gpu: bool = True
+    float8_matmul: bool = True
+    prefers_cudnn: bool = True  # its attention is about twice as fast on Hopper, and slower before
+
+
+CPU = Machine(gpu=False, float8_matmul=False, prefers_cudnn=False)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How FSDP trades memory for traffic."""
+
+    reshard_after_forward: bool
+    gather_once: bool  # for each optimizer step, and not for each microbatch
+    reduce_once: bool
+    offload: bool
+
+
+@dataclass(frozen=True)
+class Policy:
+    shape: Shape
+    layout: Layout
+    inventory: Inventory  # with the optimizer's groups applied
+    machine: Machine
+    seq_len: int
+    dtype: str  # of compute
+    attention_backend: str  # a key of models.context.BACKENDS
+    chunk_tokens: int
+    z_loss: float
+    recompute: tuple[str, ...]  # for each block: none, op, lean or full
+    float8: Recipe | None
+    sharding: Sharding | None  # None where one device holds the whole model
+    early_float8_casts: bool  # without FSDP, weights are cast once a step and not by their layers
+    async_tp: bool
+    schedule: str | None  # of the pipeline
+    stages: tuple[range, ...]  # the blocks of each pipeline stage
+    stage_ranks: tuple[int, ...]
+    backend: str  # of torch.compile
+    compile_blocks: bool
+    compile_loss: bool
+    compile_update: bool
+
+    @property
+    def offload(self) -> bool:
+        return self.sharding is not None and self.sharding.offload
+
+    @property
+    def narrow_gradients(self) -> bool:
+        """Whether the update reads gradients in the precision in which backward made them."""
+        return self.compile_update and self.sharding is None and self.layout.accumulation == 1
+
+    @property
+    def extra_losses(self) -> tuple[str, ...]:
+        return ("z_loss",) * bool(self.z_loss) + self.inventory.extra_losses
+
+
+def compute_dtype_name(config: Config, *, gpu: bool) -> str:
+    name = config.training.mixed_precision_param
+    return name if name != "auto" else "bfloat16" if gpu else "float32"
+
+
+def resolve_policy(
+    config: Config, shape: Shape, inventory: Inventory, layout: Layout, machine: Machine
+) -> Policy:
+    """Return the policy, or raise a ConfigError with every reason why the run cannot be made."""
+    training, parallelism, optimizer = config.training, config.parallelism, config.optimizer
+    dtype, sharding = compute_dtype_name(config, gpu=machine.gpu), _sharding(config, layout)
+    if problems := [
+        *_machine_problems(config, inventory, machine, dtype),
+        *_model_problems(inventory, layout.tensor, layout.pipeline > 1),
+    ]:
+        raise ConfigError(*problems)
+    recipe = None
+    if config.float8.enable:
+        shards = layout.shard * layout.context if sharding else None
+        emulated = machine.gpu and not machine.float8_matmul
+        recipe = resolve_recipe(config.float8, inventory, layout.tensor, shards, emulated=emulated)
+    # A user's own code may read a layer's weight, which it could not do with a float8 one.
+    early = training.gather_once_per_step or not config.model.custom
+    # In float32, and on the host, torch's own fused update is as good as a compiled one.
+    narrow = dtype == "bfloat16" and not training.enable_cpu_offload
+    backend: str = config.model.attention_backend
+    if backend == "auto" or not machine.gpu:
+        backend = "prefer cudnn" if machine.prefers_cudnn else "prefer flash"
+    return Policy(
+        shape=shape,
+        layout=layout,
+        inventory=apply_groups(inventory, tuple(optimizer.groups), optimizer.weight_decay),
+        machine=machine,
+        seq_len=training.seq_len,
+        dtype=dtype,
+        attention_backend=backend,
+        chunk_tokens=training.loss_chunk_tokens or (2048 if machine.gpu else 512),
+        z_loss=training.z_loss,
+        recompute=_recompute(config, shape.n_layers),
+        float8=recipe,
+        sharding=sharding,
+        early_float8_casts=bool(early and recipe and recipe.tensorwise and not sharding),
+        async_tp=parallelism.enable_async_tensor_parallel,
+        schedule=parallelism.pipeline_parallel_schedule if layout.pipeline > 1 else None,
+        stages=tuple(stage_layers(config, shape)),
+        stage_ranks=tuple(stage_ranks(config)),
+        backend=config.compile.backend,
+        compile_blocks=config.compile.covers("model"),
+        compile_loss=config.compile.covers("loss"),
+        compile_update=config.compile.covers("loss")
+        and (narrow or optimizer.moment_dtype == "bfloat16"),
+    )
+
+
+def _sharding(config: Config, layout: Layout) -> Sharding | None:
+    training, choice = config.training, config.parallelism.fsdp_reshard_after_forward
+    if layout.world_size == 1 and not training.enable_cpu_offload:
+        return None
+    reshard = choice == "always" or (choice == "default" and layout.pipeline == 1)
+    return Sharding(
+        reshard_after_forward=reshard and not training.gather_once_per_step,
+        gather_once=training.gather_once_per_step,
+        reduce_once=training.reduce_once_per_step,
+        offload=training.enable_cpu_offload,
+    )
+
+
+def _recompute(config: Config, layers: int) -> tuple[str, ...]:
+    settings = config.activation_checkpoint
+    mode = settings.selective_ac_option if settings.mode == "selective" else settings.mode
+    if not mode.isdecimal():
+        return (mode,) * layers
+    return tuple("none" if (index + 1) % int(mode) else "full" for index in range(layers))
+
+
+def torch_release() -> tuple[int, ...]:
+    """Return torch's major and minor version, without importing it."""
+    text = sys.modules["torch"].__version__ if "torch" in sys.modules else _installed_torch()
+    return tuple(map(int, text.split(".")[:2]))
+
+
+@functools.cache
+def _installed_torch() -> str:
+    return version("torch")
+
+
+def _machine_problems(
+    config: Config, inventory: Inventory, machine: Machine, dtype: str
+) -> Iterator[str]:
+    parallelism, schedule = config.parallelism, config.parallelism.pipeline_parallel_schedule
+    piped = parallelism.pipeline_parallel_degree > 1
+    if piped and schedule in ZERO_BUBBLE and (release := torch_release()) < (2, 13):
+        yield (
+            f'parallelism.pipeline_parallel_schedule = "{schedule}" needs torch 2.13 or newer, and '
+            f"this is {release[0]}.{release[1]}. Use Interleaved1F1B."
+        )
+    if not machine.gpu:
+        return
+    masking, backend = config.model.document_masking, config.model.attention_backend
+    windowed = any(window < config.training.seq_len for window in inventory.windows)
+    if (masking or windowed) and not config.compile.covers("model"):
+        what = "model.document_masking" if masking else "the model's sliding window"
+        yield f"On a GPU, {what} uses a kernel that only compile builds. Set compile.enable."
+    if backend != "auto" and (masking or dtype == "float32"):
+        what = "model.document_masking" if masking else "float32 compute"
+        yield f'model.attention_backend = "{backend}" has no kernel for {what}. Use "auto".'
+    emulated = config.float8.enable and not machine.float8_matmul
+    if parallelism.enable_async_tensor_parallel and emulated:
+        yield (
+            "parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to "
+            "emulate. Turn one off."
+        )
+
+
+@functools.lru_cache(maxsize=64)  # the planner's search asks thousands of times
+def _model_problems(inventory: Inventory, degree: int, piped: bool) -> list[str]:
+    """Return the first parameter that the layout cannot place, if there is one."""
+    for name, weight in inventory.weights.items():
+        if piped and not name.startswith(("embedding.", "layers.", "norm.", "head.")):
+            return [
+                f"Pipeline parallelism has no stage for {name}. Put it in a block, the embedding "
+                "or the head."
+            ]
+        if degree == 1:
+            continue
+        if weight.role.split is None:
+            return [
+                f"Tensor parallelism has no plan for {name}, which model.block or model.converters "
+                'added. Give it a Role with split = "columns", "rows" or "replicated", as '
+                "docs/extending.md shows."
+            ]
+        dim, pattern = SPLIT_DIMS.get(weight.role.split), sum(weight.role.matrices)
+        unit = pattern if dim == 0 and pattern else 1  # a shard holds whole patterns
+        if dim is not None and (dim >= len(weight.size) or weight.size[dim] // unit % degree):
+            return [
+                f"parallelism.tensor_parallel_degree = {degree} does not divide the "
+                f"{weight.role.split} of {name}, whose size is {list(weight.size)}."
+            ]
+    return []

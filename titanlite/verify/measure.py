@@ -1,0 +1,102 @@
+"""Trains a small job for two steps, and records everything that a layout could get wrong."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from titanlite.build import Engine, build_engine
+from titanlite.config import Config, Shape, model_shape
+from titanlite.config.execution import Parallelism
+from titanlite.data import Batch, make_batch
+from titanlite.models.declarations import model_inventory
+from titanlite.parallel.layout import resolve_layout
+from titanlite.parallel.world import World, local_device
+from titanlite.shims.distributed import forget_meshes
+from titanlite.shims.tensors import whole
+from titanlite.verify.plain_update import PlainUpdate
+
+SEPARATOR = 1
+Measures = dict[str, dict[str, Tensor]]  # by kind, and then by name
+
+
+def measure(config: Config, world_size: int, shape: Shape | None = None) -> Measures:
+    """Run the job on every rank, or alone. A pipeline rank records its own parameters only."""
+    torch.compiler.reset()
+    forget_meshes()
+    shape = shape or model_shape(config.model)
+    meshed = world_size > 1 or config.training.enable_cpu_offload
+    world = World(resolve_layout(config, shape, world_size), local_device(), meshed=meshed)
+    engine = build_engine(config, shape, world)
+    engine.initialize()
+
+    def gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: whole(x.to(world.device)).float().cpu().clone() for name, x in tensors.items()
+        }
+
+    initial = gathered(engine.weights())
+    plain = PlainUpdate(config, engine.policy, initial)
+    found: Measures = {"initial weights": initial, "loss": {}, "reached": {}}
+    for step in (1, 2):
+        share = engine.runner.train(_batch(engine, step))
+        engine.optimizer.fill_gradients()
+        parameters = engine.optimizer.parameters
+        gradients = gathered({name: x.grad for name, x in parameters.items() if x.grad is not None})
+        found["reached"] |= {name: x.any() for name, x in gradients.items() if step == 1 or x.any()}
+        tokens = world.sum(share[1].clone())
+        result = engine.update(step, config.optimizer.lr, share)
+        plain.step(gradients, float(tokens), float(result.grad_norm))
+        losses = {"loss": result.loss, **result.extras}
+        found["loss"] |= {f"{name} of step {step}": each.cpu() for name, each in losses.items()}
+        if step == 1:
+            found |= {"gradients": gradients, "gradient norm": {"step 1": result.grad_norm.cpu()}}
+            # Validation sits between the steps, where it could leave outdated weights gathered.
+            found["validation loss"] = {"step 1": _validate(engine).cpu()}
+    final = gathered(engine.weights())
+    world.sum(torch.zeros(1))  # no rank is still using a group
+    world.close()
+    found["two updates"] = {name: each - initial[name] for name, each in final.items()}
+    found["torch's updates"] = {name: x - initial[name] for name, x in plain.weights().items()}
+    return found
+
+
+def _batch(engine: Engine, seed: int) -> Batch:
+    layout, random = engine.world.layout, np.random.default_rng(seed)
+    size = (layout.global_batch, engine.policy.seq_len + 1)
+    ends = random.random(size) < 0.1
+    ids = np.where(ends, SEPARATOR, random.integers(engine.shape.vocab_size, size=size))
+    for row in ids:  # unequal counts of labels expose a mean of means
+        row[random.integers(len(row) // 2, len(row) + 1) :] = -1
+    mine = np.split(ids, layout.data)[engine.world.data_rank]
+    return make_batch(mine, SEPARATOR if engine.config.model.document_masking else None)
+
+
+def _validate(engine: Engine) -> Tensor:
+    fields = (np.split(each, engine.world.layout.accumulation) for each in _batch(engine, 0))
+    shares = [engine.runner.evaluate(Batch(*each)) for each in zip(*fields, strict=True)]
+    loss, tokens = engine.world.sum(torch.stack(shares).sum(0))
+    return loss / tokens
+
+
+def plain_config(
+    config: Config, world_size: int, device: torch.device, shape: Shape | None = None
+) -> Config:
+    """Return the same job with nothing that shards, recomputes or compiles.
+
+    Float8's scales depend on how a batch is split, so it accumulates the layout's microbatches.
+    """
+    shape = shape or model_shape(config.model)
+    layout = resolve_layout(config, shape, world_size)
+    masked = config.model.document_masking or bool(model_inventory(config.model, shape).windows)
+    return config.model_copy(update={"parallelism": Parallelism()}).replace(
+        {
+            "training.global_batch_size": layout.global_batch,
+            "training.local_batch_size": layout.microbatch,
+            "training.gather_once_per_step": False,
+            "training.enable_cpu_offload": False,
+            "activation_checkpoint.mode": "none",
+            "compile.enable": masked and device.type == "cuda",  # a GPU's mask needs it
+            "float8.enable_fsdp_float8_all_gather": False,
+            "float8.precompute_float8_dynamic_scale_for_fsdp": False,
+        }
+    )

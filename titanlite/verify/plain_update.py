@@ -1,0 +1,53 @@
+"""Applies a run's own gradients with plain torch optimizers, to whole tensors on the CPU.
+
+Comparing a layout with one process cannot show a fault that both share. This can, for the update.
+"""
+
+import torch
+from torch import Tensor
+
+from titanlite.config import Config
+from titanlite.models.fusion import fuse_runs, split_runs
+from titanlite.optim.external import Factory
+from titanlite.parallel.policy import Policy
+
+
+class PlainUpdate:
+    def __init__(self, config: Config, policy: Policy, initial: dict[str, Tensor]) -> None:
+        settings, self.max_norm = config.optimizer, config.training.max_norm
+        self.runs: dict[str, tuple[int, ...]] = {}
+        self.pieces: dict[str, list[Tensor]] = {}  # Muon takes each logical matrix by itself
+        groups: dict[bool, list[dict]] = {True: [], False: []}
+        for name, weight in initial.items():
+            declared = policy.inventory.weights[name]
+            muon = settings.name == "Muon" and bool(declared.role.muon)
+            self.runs[name] = declared.role.matrices if muon else ()
+            self.pieces[name] = [each.clone() for each in split_runs(weight, self.runs[name])]
+            if declared.trainable:
+                rate, decay = settings.lr * declared.lr_scale, declared.weight_decay
+                groups[muon].append(
+                    {"params": self.pieces[name], "lr": rate, "weight_decay": decay}
+                )
+        self.optimizers: list[torch.optim.Optimizer] = []
+        if groups[True]:
+            options = {"momentum": settings.muon_momentum, "adjust_lr_fn": "match_rms_adamw"}
+            self.optimizers.append(torch.optim.Muon(groups[True], **options))  # type: ignore[arg-type]
+        if groups[False] and ":" in settings.name:
+            factory = Factory(settings, decays=False)
+            self.optimizers.append(factory.kind(groups[False], lr=settings.lr, **factory.arguments))
+        elif groups[False]:
+            betas = (settings.beta1, settings.beta2)
+            self.optimizers.append(torch.optim.AdamW(groups[False], betas=betas, eps=settings.eps))
+
+    def step(self, gradients: dict[str, Tensor], tokens: float, norm: float) -> None:
+        """Take a step on the summed loss's gradients. `norm` is over all pipeline stages."""
+        clipping = min(1, self.max_norm / (norm + 1e-6)) if self.max_norm else 1
+        for name, gradient in gradients.items():
+            parts = split_runs(gradient / max(tokens, 1) * clipping, self.runs[name])
+            for piece, part in zip(self.pieces[name], parts, strict=True):
+                piece.grad = part.contiguous()
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: fuse_runs(pieces, self.runs[name]) for name, pieces in self.pieces.items()}
