@@ -179,7 +179,7 @@ def test_when_nothing_fits_it_names_the_smallest_world(plan, batch):
 
 def test_a_job_that_no_cluster_holds(plan):
     assert "Nothing fits at any world size" in plan(
-        EIGHT_B, "--training.seq_len 134217728 --search", text=True
+        EIGHT_B, "--training.seq_len 67108864 --search", text=True
     )
 
 
@@ -255,10 +255,10 @@ def test_a_pretrained_model_gives_the_shape(plan, tmp_path):
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
     }
-    table = sizes | {"model_type": "llama", "vocab_size": 256, "tie_word_embeddings": True}
+    table = sizes | {"model_type": "llama", "vocab_size": 320, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(table))
     found = plan("--checkpoint.initial_load_path", tmp_path, "--model.tokenizer_path bytes")
-    assert found["parameters"] == 2 * (4 * 64 * 64 + 3 * 64 * 128 + 2 * 64) + 64 + 256 * 64
+    assert found["parameters"] == 2 * (4 * 64 * 64 + 3 * 64 * 128 + 2 * 64) + 64 + 320 * 64
 
 
 def test_planning_needs_no_torch():
