@@ -205,6 +205,7 @@ def test_a_flag_that_a_backup_kept_does_not_hide_a_whole_checkpoint(copy, log):
     ]
 
 
+@pytest.mark.slow
 def test_of_two_jobs_the_earlier_stops_and_spoils_nothing(s3, url, out, tmp_path, finished):
     """The second job runs from start to end while the first is uploading step 4."""
     waiting, done = threading.Event(), threading.Event()

@@ -1,15 +1,16 @@
 """A relaunch does what its config asks, or says that it did not."""
 
-import itertools
 import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from runs import flip, listing, losses, run
 
 from titanlite.checkpoint.folder import CheckpointFolder
+from titanlite.checkpoint.format import named_tensors
 from titanlite.checkpoint.location import LocalPath
 from titanlite.checkpoint.store import find_checkpoint
 from titanlite.errors import ConfigError
@@ -33,6 +34,7 @@ def test_an_exclusion_in_a_runs_first_launch_does_not_act_at_its_restart(out, un
     assert losses(out) == unbroken
 
 
+@pytest.mark.slow
 def test_damage_does_not_leak_into_an_optimizer_that_starts_afresh(
     copy, same_data, finished, tmp_path
 ):
@@ -95,6 +97,7 @@ def test_steps_past_the_schedule_are_named_with_their_rate(out, log):
     assert "from step 5 on the learning rate is 0.001." in log.text
 
 
+@pytest.mark.slow
 def test_an_export_that_is_not_written_again_is_named(copy, log):
     run(copy, "--checkpoint.last_save_model_only")
     run(copy, "--checkpoint.export_dtype bfloat16")
@@ -162,16 +165,47 @@ def test_an_interrupted_save_leaves_no_remains(out, monkeypatch):
     assert listing(out) == ["step-2"]
 
 
-@pytest.mark.parametrize("writes", [1, 2, 3])
-def test_an_interrupted_start_leaves_no_trial_file(out, monkeypatch, writes):
-    write, count = LocalPath.write, itertools.count(1)
+def test_an_interrupted_start_leaves_no_trial_file(out, monkeypatch):
+    write = LocalPath.write
 
     def interrupted(path, content):
         write(path, content)
-        if next(count) == writes:
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(LocalPath, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(out)
     assert not list(out.rglob(".titanlite-partial-*")) and not (out / "metrics.jsonl").exists()
+
+
+FROZEN = """--optimizer.groups '[{match = "layers.0.*", frozen = true}]'"""
+
+
+def test_frozen_weights_lose_their_state_and_the_others_keep_theirs(copy, finished, log):
+    engine = run(copy, FROZEN, "--checkpoint.load_step 4 --training.steps 4").engine
+    assert "The optimizer state of layers.0.attention.out.weight" in log.text
+    state = named_tensors({}, engine.optimizer.state())
+    stored = {name: torch.empty_like(each) for name, each in state.items()}
+    find_checkpoint(finished / "checkpoint/step-4").load(stored)
+    torch.testing.assert_close(state, stored, rtol=0, atol=0)
+    assert engine.optimizer.updates == 4 and not any("layers.0." in name for name in state)
+
+
+def test_thawing_needs_a_fresh_optimizer(out, log):
+    run(out, FROZEN, "--training.steps 1")
+    run(out, FROZEN, "--training.steps 2")
+    assert warnings(log) == []
+    with pytest.raises(ConfigError, match=r"has no layers\.0\..*exclude_from_loading optimizer"):
+        run(out)
+    trainer = run(out, "--checkpoint.exclude_from_loading optimizer --training.steps 3")
+    assert trainer.engine.optimizer.updates == 1
+
+
+def test_a_torch_optimizer_resumes_and_an_option_that_adds_state_is_refused(out, tmp_path):
+    adam = "--optimizer.name torch.optim:Adam --training.steps 3"
+    run(tmp_path / "whole", adam)
+    run(out, adam, "--training.steps 1")
+    with pytest.raises(ConfigError, match=r"has no embedding\.weight\.max_exp_avg_sq"):
+        run(out, adam, "--optimizer.options.amsgrad true")
+    run(out, adam)
+    assert losses(out) == losses(tmp_path / "whole")

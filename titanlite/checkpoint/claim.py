@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import socket
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,9 +29,11 @@ def claimed(place: Path | Location, key: str) -> Iterator[None]:
         with writable(folder, key):
             if isinstance(folder, LocalPath):
                 held.enter_context(_locked(folder.path, key))
-            with _removed_on_failure(probe := folder / _trial_name()):
-                probe.write(b"")
-                probe.delete()
+                tempfile.TemporaryFile(dir=folder.path).close()  # a kill leaves nothing of it
+            else:
+                with _removed_on_failure(trial := folder / _trial_name()):
+                    trial.write(b"")
+                    trial.delete()
         yield
 
 

@@ -44,9 +44,8 @@ def set_up(
     tokenizer = (origin.read_tokenizer if origin else load_tokenizer)(config.model.tokenizer)
     kept = source_files(origin, tokenizer) if origin else {}  # for exports
     start.check_tokenizer(tokenizer)
-    sized = config.replace(
-        {"training.global_batch_size": layout.global_batch}
-    )  # validation.steps counts in these
+    # validation.steps counts in global batches, so the data needs to know their size.
+    sized = config.replace({"training.global_batch_size": layout.global_batch})
     corpus = open_data(sized, tokenizer, vocab_size=shape.vocab_size)
 
     connect(config, device)
