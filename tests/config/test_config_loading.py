@@ -301,3 +301,46 @@ def test_every_limit_belongs_to_a_key_and_stands_in_the_reference():
 def test_a_stored_config_is_not_held_to_the_rules_for_new_ones():
     stored = Config.model_validate({"job": {"dump_folder": "s3://a"}, "data": {"prefetch": 10**6}})
     assert (stored.job.dump_folder, stored.data.prefetch) == ("s3://a", 10**6)
+
+
+OWN_OPTIMIZER = """
+[optimizer]
+name = "torch.optim:SGD"
+[optimizer.options]
+momentum = 0.9
+Mixed-Case = {inner = [1, 2]}
+[[optimizer.groups]]
+Match = "embedding.*"
+lr-scale = 2
+[[optimizer.groups]]
+match = "norm.*"
+frozen = true
+"""
+
+
+def test_groups_and_options_from_a_file_from_flags_and_through_to_toml(tmp_path):
+    config = load(tmp_path, OWN_OPTIMIZER)
+    assert config.optimizer.options == {"momentum": 0.9, "Mixed-Case": {"inner": [1, 2]}}
+    groups = [(each.match, each.lr_scale, each.frozen) for each in config.optimizer.groups]
+    assert groups == [("embedding.*", 2, False), ("norm.*", 1, True)]
+    flags = (
+        "--optimizer.name torch.optim:SGD "
+        "--optimizer.options '{momentum = 0.9, Mixed-Case = {inner = [1, 2]}}' --optimizer.groups "
+        """'[{match = "embedding.*", lr_scale = 2}, {match = "norm.*", frozen = true}]'"""
+    )
+    assert load(tmp_path, "", flags) == config == load(tmp_path, to_toml(config))
+    assert "lr_scale (number; default 1.0)" in flags_help()
+    assert "--optimizer.options (table; default {})" in flags_help()
+
+
+def test_a_flag_replaces_a_table_or_one_of_its_entries(tmp_path):
+    def options(flags):
+        return load(tmp_path, OWN_OPTIMIZER, flags).optimizer.options
+
+    assert options("--optimizer.options '{}'") == {}
+    entries = (
+        "--optimizer.options.nesterov --optimizer.options.Mixed-Case sum --optimizer.options.a 1e-3"
+    )
+    assert options(entries) == {"momentum": 0.9, "Mixed-Case": "sum", "nesterov": True, "a": 1e-3}
+    assert "inline TOML" in refusal(tmp_path, OWN_OPTIMIZER, """--optimizer.options '{"a": 1}'""")
+    assert "takes no lr_scale" in refusal(tmp_path, OWN_OPTIMIZER + "lr_scale = 3")

@@ -27,11 +27,18 @@ from titanlite.run import stopping
 
 class Norms(titanlite.Callback):
     def before_update(self, run, gradients):
-        norms = {f"gradient/{name}": each.norm() for name, each in gradients.items()}
-        run.log(norms | {f"weight/{name}": each.norm() for name, each in run.weights.items()})
+        for kind, tensors in (("gradient", gradients), ("weight", run.weights)):
+            for name, each in tensors.items():
+                # Weighing each element by its place shows up shards that are joined in a wrong order.
+                norm = (each.flatten() * torch.linspace(1, 2, each.numel())).norm()
+                if run.rank == 0:  # which has only the first pipeline stage
+                    run.log({f"{kind}/{name}": norm})
 
 
-def test_gradients_are_those_of_the_mean_loss_before_clipping_and_the_update(out):
+@pytest.mark.parametrize(
+    "more", ["", """--optimizer.groups '[{match = "embed*", frozen = true}]'"""]
+)
+def test_gradients_are_those_of_the_mean_loss_before_clipping_and_the_update(out, more):
     seen = {}
 
     class Keeping(titanlite.Callback):
@@ -45,9 +52,12 @@ def test_gradients_are_those_of_the_mean_loss_before_clipping_and_the_update(out
     flags = (
         "--training.steps 1 --training.max_norm 0.01 --optimizer.weight_decay 0 --optimizer.eps 1"
     )
-    (row,) = titanlite.train(small(out, flags, "--optimizer.lr 1"), [Keeping()])
+    (row,) = titanlite.train(small(out, flags, "--optimizer.lr 1", more), [Keeping()])
     whole = torch.cat([each.flatten() for each in seen["gradients"].values()])
     assert whole.norm().item() == pytest.approx(row["grad_norm"]) and row["grad_norm"] > 0.1
+    assert seen["before"].keys() - seen["gradients"].keys() == (
+        {"embedding.weight"} if more else set()
+    )
     for name, gradient in seen["gradients"].items():  # AdamW's first update, worked out by hand
         clipped = gradient * 0.01 / row["grad_norm"]
         update = row["lr"] * clipped / (clipped.abs() + 1)
@@ -96,6 +106,20 @@ def test_hooks_come_in_order_and_their_metrics_reach_every_output(out, log):
     assert tensorboard_values(*(out / "tb").iterdir())["half"] == [*map(list, halves)]
     assert all(f"half: {value:g}" in log.text for _, value in halves) and "twice: " in log.text
     assert "Stopped after step 3, because a callback asked" in log.text
+
+
+def test_an_extra_loss_reaches_every_output_and_the_callbacks(out, log):
+    seen = []
+
+    class Reading(titanlite.Callback):
+        def after_step(self, run, result):
+            seen.append((run.step, result.extras["z_loss"].item()))
+
+    flags = "--training.z_loss 1e-2 --training.steps 2 --metrics.enable_tensorboard"
+    assert column(titanlite.train(small(out, flags), [Reading()]), "z_loss") == seen
+    board = tensorboard_values(*(out / "tb").iterdir())["z_loss"]
+    assert board == [[step, pytest.approx(value)] for step, value in seen] and len(seen) == 2
+    assert f"z_loss: {seen[1][1]:.5g}" in log.text
 
 
 class Misspelt(titanlite.Callback):

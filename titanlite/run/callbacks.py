@@ -7,7 +7,7 @@ the trainer's side: it calls them, and collects from all ranks what they have lo
 import numbers
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,24 +21,8 @@ from titanlite.metrics.reporter import Reporter
 from titanlite.metrics.sinks import Row
 from titanlite.optim import StepResult
 from titanlite.run.agreement import Request
+from titanlite.run.gathering import whole_gradients, whole_weights
 from titanlite.run.stopping import Reason
-from titanlite.shims.tensors import whole
-
-
-class _Whole(Mapping[str, Tensor]):
-    """Gathers a tensor of this rank's pipeline stages when it is read."""
-
-    def __init__(self, engine: Engine, shards: dict[str, Tensor], divisor: Any = 1) -> None:
-        self._device, self._shards, self._divisor = engine.world.device, shards, divisor
-
-    def __getitem__(self, name: str) -> Tensor:
-        return whole(self._shards[name].detach().to(self._device)).float() / self._divisor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shards)
-
-    def __len__(self) -> int:
-        return len(self._shards)
 
 
 class Run:
@@ -64,7 +48,7 @@ class Run:
     @property
     def weights(self) -> Mapping[str, Tensor]:
         """Map each parameter's name to its whole value. All ranks must read the same names."""
-        return _Whole(self._engine, self._engine.weights())
+        return whole_weights(self._engine)
 
     def log(self, metrics: Mapping[str, float | Tensor]) -> None:
         """Add numbers to this step's row in every output. A tensor is not read until a log step."""
@@ -168,12 +152,8 @@ class Hooks:
 
     def before_update(self, step: int, tokens_seen: int, share: Tensor) -> None:
         self._run.step, self._run.tokens_seen = step, tokens_seen
-        if self.in_use:
-            tokens = self._engine.world.sum(share[1].clone()).clamp(min=1)
-            self._engine.optimizer.fill_gradients()  # so that all ranks have the same names
-            parameters = self._engine.optimizer.parameters.items()
-            gradients = {name: each.grad for name, each in parameters if each.grad is not None}
-            self._call("before_update", _Whole(self._engine, gradients, tokens))
+        if self._callbacks:
+            self._call("before_update", whole_gradients(self._engine, share))
 
     def after_step(self, result: StepResult) -> None:
         self._call("after_step", result)
