@@ -34,6 +34,10 @@ class ShiftBlock(Block):
         return super().forward(x + self.mix * F.pad(rows, (0, 0, 1, -1)).flatten(0, 1), context)
 
 
+def only_watch(model):
+    model.register_forward_hook(lambda module, inputs, output: None)
+
+
 def scale_embedding(model):
     if model.embedding is not None:
         model.embedding.register_forward_hook(lambda module, inputs, output: output * 8)

@@ -26,11 +26,30 @@ KINDS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True, "rope_theta": 300.0}),
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 5}
+OPTIONS = {
+    "llama with biases": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_scaling": {"type": "linear", "factor": 3.0},
+        },
+    ),
+    "qwen2 with windows": ("qwen2", _WINDOWS | {"max_window_layers": 2, "rope_scaling": _YARN}),
+    "qwen3 with all": (
+        "qwen3",
+        _WINDOWS
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "attention_bias": True}
+        | {"head_dim": 16, "rope_scaling": _YARN | {"truncate": False, "beta_fast": 4.0}},
+    ),
+}
 
 
 def save_reference(folder, kind, dtype=torch.float32, tokenizer=True, **saving):
     """Every weight is random, norms and biases too, and large enough for attention to matter."""
-    model_type, settings = KINDS[kind]
+    model_type, settings = (KINDS | OPTIONS)[kind]
     common = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 320}
     common |= {
         "num_attention_heads": 8,

@@ -1,6 +1,7 @@
 import functools
 import math
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from harness import metrics, token_file
 from hf_jobs import SEQ_LEN, logits, rows, source_text, train
 from hf_models import (
     KINDS,
+    OPTIONS,
     command,
     edit_json,
     reference_loss,
@@ -18,8 +20,10 @@ from hf_models import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import titanlite
 from titanlite.config.schema import Model
-from titanlite.evaluation import generation
+from titanlite.errors import ConfigError
+from titanlite.evaluation import sampling
 from titanlite.models import Block
 
 OWN = "--model.block hf_jobs:ShiftBlock --model.converters hf_jobs:scale_embedding"
@@ -46,7 +50,7 @@ def score(capsys, *argv):
     ]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS | OPTIONS)
 def test_temperature_0_prints_what_transformers_does(tmp_path, capsys, kind):
     save_reference(tmp_path, kind)
     assert greedy(capsys, tmp_path) == reference_text(tmp_path, "def main", 30) != "def main"
@@ -115,6 +119,38 @@ def test_a_users_own_layers_are_sampled_and_scored(tmp_path, text, capsys):
     )
 
 
+def test_load_model_needs_a_runs_own_code_named_again(tmp_path):
+    flags = "--training.steps 1 --training.dataset", (tokens := token_file(tmp_path))
+    trainer, ids, (_, block, _, converter) = train(tmp_path, OWN, *flags), rows(tokens), OWN.split()
+    model = titanlite.load_model(tmp_path, block=block, converters=[converter])
+    assert torch.equal(
+        model(ids, torch.arange(33).expand_as(ids)), logits(trainer, ids).flatten(0, 1)
+    )
+    with pytest.raises(ConfigError, match="name it again"):
+        titanlite.load_model(tmp_path)
+    with pytest.raises(ConfigError, match=r"has layers\.0\.mix"):
+        titanlite.load_model(tmp_path, block="titanlite.models:Block", converters=[converter])
+
+
+def test_a_window_in_a_users_block_is_sampled_as_it_is_trained(tmp_path, capsys):
+    save_reference(tmp_path, "qwen3 with all")  # naming a block turns the cache off
+    flags = "--model.block", "titanlite.models:Block"
+    assert greedy(capsys, tmp_path, flags=flags) == reference_text(tmp_path, "def main", 30)
+
+
+def test_a_token_without_a_row_matters_only_where_it_occurs(tmp_path, capsys):
+    save_reference(folder := tmp_path / "model", "llama2")
+    (text := tmp_path / "a.txt").write_text("def main")
+    flags = "--validation.seq_len", 16, "--validation.dataset", text
+    before = score(capsys, folder, *flags)
+    edit_json(folder / "tokenizer_config.json", extra_special_tokens=[f"<{n}>" for n in range(64)])
+    assert score(capsys, folder, *flags) == before
+    assert greedy(capsys, folder, count=1)[:8] == "def main"
+    text.write_text("a <63>")
+    assert "token id 320" in refused(capsys, "evaluate", folder, *flags)
+    assert "token id 320" in refused(capsys, "generate", folder, "--prompt", "<63>")
+
+
 @pytest.mark.parametrize("key", OWN.split()[::2])
 def test_no_command_imports_what_only_a_checkpoint_names(tmp_path, capsys, monkeypatch, key):
     flags = dict(zip(OWN.split()[::2], OWN.split()[1::2], strict=True))
@@ -151,7 +187,7 @@ def test_verify_and_tokenize_take_the_model_of_a_warm_start(tmp_path, text, caps
     shape = train(tmp_path, flags, text, "--model.tokenizer_path", vocabulary).engine.shape
     warm, verified = ("--checkpoint.initial_load_path", tmp_path), []
     monkeypatch.setattr(
-        "titanlite.verify.report.verify", lambda small, ranks: verified.append(small) or True
+        "titanlite.verify.report.verify", lambda small, *rest: verified.append(small) or True
     )
     assert f"{shape.parameters:,} parameters" in command(capsys, "verify", "--world-size", 2, *warm)
     assert verified[0].model.qk_norm
@@ -170,7 +206,7 @@ def test_sampling_follows_the_tempered_distribution():
         (1e-300, [0, 0, 1]),
         (0, [0, 0, 1]),
     ):
-        shares = generation.choose(odds, temperature, generator).bincount() / 20_000
+        shares = sampling.choose(odds, temperature, generator).bincount() / 20_000
         assert shares.tolist() == pytest.approx(
             [each / sum(weights) for each in weights], abs=0.015
         )
@@ -179,7 +215,7 @@ def test_sampling_follows_the_tempered_distribution():
 def test_each_row_ends_at_its_own_stop():
     script = iter(torch.tensor([[1, 2], [9, 3], [4, 9], [5, 5]]))
     ids = torch.full((2, 1), 9)  # a stop id in the prompt does not count
-    assert generation.sample(lambda *_: None, lambda *_: next(script), Model(), ids, 10, [9]) == [
+    assert sampling.sample(lambda *_: None, lambda *_: next(script), Model(), ids, 10, [9]) == [
         [1],
         [2, 3],
     ]
@@ -245,8 +281,11 @@ def test_evaluate_gives_transformers_loss(tmp_path, capsys):
 
 def test_evaluate_scores_a_checkpoint_as_its_run_did_unless_told_otherwise(tmp_path, text, capsys):
     flags = "--validation.enable --validation.fraction 0.1 --validation.steps 2 --training.global_batch_size 6"
-    trainer = train(tmp_path, flags, "--training.dataset", text)
+    theirs = tmp_path / "their_cache"
+    trainer = train(tmp_path, flags, "--training.dataset", text, "--data.cache_folder", theirs)
+    shutil.rmtree(theirs)
     loss, _, count = score(capsys, tmp_path)
+    assert not theirs.exists()
     assert (loss, count) == (
         pytest.approx(metrics(tmp_path, "val_loss")[4], abs=1e-5),
         2 * 6 * SEQ_LEN,

@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import random
+import shutil
 
 import pytest
 import tokenizers
@@ -18,6 +19,7 @@ from titanlite.data import load_tokenizer
 from titanlite.data.tokenizer import PROBE
 from titanlite.errors import ConfigError
 from titanlite.huggingface import export as exporting
+from titanlite.huggingface.output_folder import output_folder
 from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.huggingface.tokenizer_files import write_tokenizer
 
@@ -133,6 +135,54 @@ def test_a_model_that_transformers_lacks_is_refused_by_name(
     with pytest.raises(ConfigError, match="cannot be exported"):
         train(tmp_path / "other", flags, "--checkpoint.last_save_in_hf --training.dataset", tokens)
     assert not (tmp_path / "other/metrics.jsonl").exists()
+
+
+def test_as_plain_exports_stock_weights_and_no_others(tmp_path, tokens, capsys):
+    flags = "--training.steps 1 --training.dataset", tokens
+    trainer, out = (
+        train(tmp_path, "--model.converters hf_jobs:only_watch", *flags),
+        tmp_path / "out",
+    )
+    assert "--as-plain" in refused(capsys, "export", tmp_path, out)
+    command(capsys, "export", tmp_path, out, "--as-plain")
+    ids = rows(tokens)
+    torch.testing.assert_close(
+        load_reference(out)(ids).logits, logits(trainer, ids), atol=1e-4, rtol=0
+    )
+    train(own := tmp_path / "own", "--model.block hf_jobs:ShiftBlock", *flags)
+    assert "has layers.0.mix" in refused(capsys, "export", own, tmp_path / "x", "--as-plain")
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command(capsys, "export", run, ".")
+    assert {"config.json", "model.safetensors"} < set(os.listdir()) and not list(
+        tmp_path.glob(".*")
+    )
+    assert "is not a local folder" in refused(capsys, "export", run, "s3://bucket/model")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_interrupted_or_killed_export_leaves_nothing_for_long(
+    run, tmp_path, monkeypatch, exists
+):
+    saved, out = find_checkpoint(run), tmp_path / "out"
+    if exists:
+        out.mkdir()
+
+    def interrupt(saved, parameters, folder):
+        exporting_elsewhere = output_folder(tmp_path / "other", last="")
+        with exporting_elsewhere:  # it must not take this export's folder for an abandoned one
+            shutil.copytree(folder.parent, f"{folder.parent}-killed")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(exporting, "_write_weights", interrupt)
+        exporting.export(saved, out, "float32")
+    assert [each.name[-7:] for each in tmp_path.rglob(".*")] == ["-killed"]
+    assert not (out / "config.json").exists()
+    exporting.export(saved, out, "float32")
+    assert not list(tmp_path.rglob(".*")) and (out / "config.json").exists()
 
 
 def sentencepiece(**settings):

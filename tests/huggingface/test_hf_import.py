@@ -23,7 +23,7 @@ from titanlite.huggingface.adoption import adopt
 from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.parallel.spawn import run_ranks
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +216,8 @@ def test_a_flavor_that_matches_is_accepted_and_no_weight_is_read(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     for flags in ("", "--model.name qwen3 --model.flavor 8b"):
         config, shape = adopt(
-            warm(tmp_path, flags, "--training.dataset a.npy"), open_pretrained(tmp_path)
+            warm(tmp_path, flags, "--training.dataset", token_file(tmp_path)),
+            open_pretrained(tmp_path),
         )
         assert (config.model.name, config.model.flavor, shape.parameters) == (
             "qwen3",
@@ -250,13 +251,16 @@ def test_a_checkpoint_brings_its_family_and_shape(tmp_path):
 TP, CP, PP = (
     f"--parallelism.{each}_parallel_degree 2 " for each in ("tensor", "context", "pipeline")
 )
+COMPILE = "--compile.enable --compile.backend aot_eager "
 FLOAT8 = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp "
 
 
 @pytest.mark.parametrize(
     ("kind", "layouts"),
     [
-        ("llama3", [TP + FLOAT8, PP + CP]),
+        ("llama with biases", [TP + FLOAT8, PP + CP]),
+        pytest.param("qwen2 with windows", [CP + TP, CP + COMPILE], marks=pytest.mark.slow),
+        pytest.param("qwen3 with all", [TP + COMPILE, FLOAT8], marks=pytest.mark.slow),
         pytest.param(
             "qwen2",
             ["", TP, CP + TP, "--parallelism.data_parallel_replicate_degree 2"],
@@ -270,7 +274,7 @@ FLOAT8 = "--float8.enable --float8.enable_fsdp_float8_all_gather --float8.precom
             [
                 PP + TP + "--parallelism.pipeline_parallel_schedule Interleaved1F1B",
                 PP + "--parallelism.pipeline_parallel_schedule ZBVZeroBubble",
-                TP + "--compile.enable --compile.backend aot_eager",
+                TP + COMPILE,
             ],
             marks=pytest.mark.slow,
         ),
@@ -295,6 +299,26 @@ def test_load_sample_evaluate_and_export_in_any_layout(tmp_path, kind, layouts):
         assert [each[index][1] for each in ranks] == [texts] * 4, flags
         exported = load_reference(tmp_path / str(index) / "checkpoint/hf-1")
         assert torch.equal(exported(rows(tokens)).logits, model(rows(tokens)).logits), flags
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_the_embedding_grows_alike_in_any_layout(tmp_path, from_checkpoint):
+    model, tokens = save_reference(source := tmp_path / "model", "qwen3"), token_file(tmp_path, 999)
+    if from_checkpoint:
+        first_loss(source, tokens, "--checkpoint.enable --optimizer.lr 0")
+        source = tmp_path / "run"
+    mean = model.lm_head.weight.mean(0)
+    model.resize_token_embeddings(331, mean_resizing=False).weight.data[320:] = mean
+    layouts = [
+        f"{each} --model.vocab_size 331" for each in ("", TP, PP + TP + "--model.no-tie_embeddings")
+    ]
+    for index, (loss, _, _) in enumerate(
+        run_ranks(4, in_layouts, source, tokens, tmp_path, layouts)[0]
+    ):
+        assert loss == pytest.approx(reference_loss(model, rows(tokens)), abs=1e-5)
+        exported = load_reference(tmp_path / str(index) / "checkpoint/hf-1")
+        torch.testing.assert_close(exported.state_dict(), model.state_dict())
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""`titanlite evaluate`: a model's loss and perplexity on validation.dataset, in one process or under torchrun."""
+"""`titanlite evaluate` prints a model's loss and perplexity, in one process or under torchrun."""
 
 import math
 from typing import Any
@@ -12,7 +12,10 @@ _PLACES = ("training.dataset", "training.dataset_path", "data.sources")
 
 def main(argv: list[str]) -> None:
     parser = command_parser("evaluate")
-    parser.usage = "%(prog)s MODEL [--validation.dataset DATA] [--job.config_file FILE] [--section.key VALUE ...]"
+    parser.usage = (
+        "%(prog)s MODEL [--validation.dataset DATA] [--job.config_file FILE] "
+        "[--section.key VALUE ...]"
+    )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.parse_known_args(argv)
     if argv[0].startswith("-"):
@@ -31,20 +34,18 @@ def main(argv: list[str]) -> None:
         config = config.replace(_inherited(model.config, given) | given)
     held_out = config.validation.dataset or config.validation.fraction or config.validation.split
     if any(flag.startswith("--training.dataset") for flag in flags) and not held_out:
-        place = (
-            config.training.dataset_path or config.training.dataset
-        )  # it can only mean the data to score
+        # That flag can only mean the data to score.
+        place = config.training.dataset_path or config.training.dataset
         config = config.replace({"validation.dataset": "c4_validation" if place == "c4" else place})
     if score := evaluate(config, model):
         loss, tokens = score
-        print(
-            f"loss: {loss:.6f}  perplexity: {math.inf if loss > 700 else math.exp(loss):.4f}  tokens: {tokens}"
-        )
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        print(f"loss: {loss:.6f}  perplexity: {perplexity:.4f}  tokens: {tokens}")
     disconnect()
 
 
 def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint is scored as its run validated it, except where a flag says otherwise."""
+    """Return the keys by which a checkpoint's run validated it, apart from those `given`."""
     kept = [
         "training.seq_len",
         "training.local_batch_size",
@@ -56,6 +57,6 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
         kept += [*_PLACES, "data.", "validation."]
     # These would outrank the same keys of [training] among the flags.
     outranking = {key.replace("training.", "validation.") for key in given}
-    return {
-        k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in outranking
-    }
+    # The checkpoint may be somebody else's, so it has no say in where this command writes.
+    left_out = outranking | {"data.cache_folder"}
+    return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in left_out}

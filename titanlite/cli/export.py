@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--as-plain",
         action="store_true",
-        help="write a stock model, if the run's own block or converters changed no weight's meaning",
+        help="write a stock model: the run's block or converters changed no weight's meaning",
     )
     options = parser.parse_args(argv)
     if is_url(options.out) or not options.out:

@@ -1,9 +1,8 @@
-"""`titanlite generate`: print a prompt and a model's continuation of it."""
+"""`titanlite generate` prints a prompt and a model's continuation of it."""
 
 import math
 
 from titanlite.cli import MODEL_HELP, plain_parser
-from titanlite.config.schema import Model
 from titanlite.errors import ConfigError
 
 
@@ -45,16 +44,11 @@ def main(argv: list[str]) -> None:
         ) from None
 
     from titanlite.evaluation.generation import generate
+    from titanlite.huggingface.loading import own_code
     from titanlite.huggingface.pretrained import open_pretrained
 
-    model, settings = (
-        open_pretrained(options.model, fetch=True),
-        Model(block=options.block, converters=options.converters),
-    )
-    model.check_code(settings)
+    settings = own_code(options.block, options.converters)
+    model = open_pretrained(options.model, fetch=True)
     tokenizer, limit = model.tokenizer(options.tokenizer), options.max_new_tokens
-    print(
-        generate(
-            model, settings, tokenizer, options.prompt, options.temperature, limit, options.seed
-        )
-    )
+    prompt, temperature = options.prompt, options.temperature
+    print(generate(model, settings, tokenizer, prompt, temperature, limit, options.seed))

@@ -4,6 +4,7 @@ Files are asked for one by one, because a mirror of the Hub may serve them and n
 """
 
 import contextlib
+import json
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,22 @@ def cache_folder(kind: str) -> Path:
     """Return where this host keeps files of one kind, all of which can be made again."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(home), "titanlite", kind)
+
+
+def parse_json(content: bytes, where: str) -> dict[str, Any]:
+    try:
+        table = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{where} cannot be read as JSON ({error}). Copy or download it again."
+        ) from None
+    if not isinstance(table, dict):
+        raise ConfigError(f"{where} does not hold a JSON object. Copy or download it again.")
+    return table
+
+
+def dump_json(table: dict[str, Any]) -> bytes:
+    return (json.dumps(table, indent=2) + "\n").encode()
 
 
 class Folder:
@@ -143,11 +160,12 @@ class HubFolder(Folder):
         return path
 
     def names(self, subfolder: str = "") -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         if self._online:
             with contextlib.suppress(ConfigError), hub.asking(self._what):
-                paths = map(PurePosixPath, list_repo_files(self.location, revision=self._commit))
+                listed = HfApi().list_repo_files(self.location, revision=self._commit)
+                paths = map(PurePosixPath, listed)
                 return sorted(p.name for p in paths if p.parent == PurePosixPath(subfolder))
         snapshot = self._snapshot()
         return _files_in(snapshot / subfolder) if snapshot else []

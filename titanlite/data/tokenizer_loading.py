@@ -12,7 +12,7 @@ from pathlib import Path
 from titanlite import storage
 from titanlite.data import hub
 from titanlite.data.auto_tokenizer import RECORD, VOCABULARIES, AutoTokenizer, earlier_tokenizer
-from titanlite.data.model_files import Folder, open_folder
+from titanlite.data.model_files import Folder, open_folder, parse_json
 from titanlite.data.tokenizer import (
     ByteTokenizer,
     Files,
@@ -109,23 +109,23 @@ def _collect(folder: Folder, vocabulary: str) -> Files:
     if is_guest:
         return bare
     settings, config = folder.read(*_SETTINGS), _model_settings(folder)
-    if not settings and (not config or is_tiktoken(content)):  # only we know Llama 3's tokens
+    # A model's config.json alone speaks only for a vocabulary that transformers would find and
+    # read. It does not know the special tokens of Llama 3's tiktoken file.
+    if not settings and (not config or vocabulary not in VOCABULARIES or is_tiktoken(content)):
         return bare
     others = [*VOCABULARIES] if vocabulary == preferred else []
     others += ["merges.txt", "chat_template.jinja", *([] if folder.hub_id else [RECORD])]
     templates = [name for name in folder.names(_TEMPLATES) if name.endswith(".jinja")]
     others += [f"{_TEMPLATES}/{name}" for name in templates]
-    code = folder.read_modules(json.loads(settings.get("tokenizer_config.json", "{}")))
+    tables = {name: parse_json(each, f"{folder}/{name}") for name, each in settings.items()}
+    code = folder.read_modules(tables.get("tokenizer_config.json", {}))
     return bare | settings | config | folder.read(*others) | code
 
 
 def _model_settings(folder: Folder) -> Files:
     """Return a config.json with only what bears on the tokenizer, or nothing if nothing does."""
-    try:
-        table = json.loads(folder.read("config.json").get("config.json", "{}"))
-        kept = {key: table[key] for key in _CONFIG_KEYS if key in table}
-    except (ValueError, TypeError) as error:
-        raise UnusableTokenizer(
-            f"has a config.json beside it that cannot be read ({error}). Correct or remove that."
-        ) from None
+    table = parse_json(
+        folder.read("config.json").get("config.json", b"{}"), f"{folder}/config.json"
+    )
+    kept = {key: table[key] for key in _CONFIG_KEYS if key in table}
     return {"config.json": json.dumps(kept).encode()} if kept else {}

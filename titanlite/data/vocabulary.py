@@ -1,4 +1,7 @@
-"""Trains a SentencePiece model with no unknown token: it keeps case and whitespace, and falls back on bytes."""
+"""Trains a SentencePiece vocabulary on a run's text.
+
+It needs no unknown token: it keeps case and whitespace, and falls back on bytes.
+"""
 
 import io
 import re
@@ -21,7 +24,8 @@ def train_vocabulary(config: Config, size: int) -> bytes:
     lines, model = list(_lines(config)), io.BytesIO()
     if not lines:
         raise ConfigError(
-            "The training data has no text to learn a vocabulary from. Check the path and text_column."
+            "The training data has no text to learn a vocabulary from. Check the path and "
+            "text_column."
         )
     try:
         SentencePieceTrainer.train(
@@ -46,14 +50,15 @@ def train_vocabulary(config: Config, size: int) -> bytes:
 
 
 def _lines(config: Config) -> Iterator[str]:
-    """Text from each source up to its share of the limit, from files in a seeded order."""
+    """Yield each source's text up to its share of the limit, from files in a seeded order."""
     mixture = sources.training_sources(config)
     for source in mixture:
         selection = sources.files_of(source, "train", config)
         files = selection.files
         if selection.holds != "text":
             raise ConfigError(
-                f"{source.path} holds token ids, and a vocabulary is learnt from text. Name the text."
+                f"{source.path} holds token ids, and a vocabulary is learnt from text. Name "
+                "the text."
             )
         left = int(MAX_CHARS * source.weight / sum(each.weight for each in mixture))
         shuffled = (files[permute(i, len(files), config.debug.seed)] for i in range(len(files)))

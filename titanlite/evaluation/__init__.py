@@ -1,1 +1,1 @@
-"""Using a model without training it: sampling text, and scoring held-out data."""
+"""Uses a model without training it: to sample text, and to score held-out data."""

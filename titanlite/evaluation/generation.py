@@ -1,23 +1,22 @@
-"""Sampling text with a KV cache: from a whole model in one process, or from a sharded one during training."""
+"""Continues a prompt, with a whole model in one process or with a sharded one during training."""
 
 import contextlib
-from collections.abc import Callable, Collection
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 from torch.nn.utils import parametrize
 
 from titanlite.build import Engine, compute_dtype
-from titanlite.config import Config, Shape
-from titanlite.config.schema import Model
+from titanlite.config import Config
+from titanlite.config.model import Model
 from titanlite.data import Tokenizer
+from titanlite.errors import ConfigError
+from titanlite.evaluation.sampling import choose, prepare, sample
+from titanlite.huggingface.loading import build_model
 from titanlite.huggingface.pretrained import Pretrained
 from titanlite.models import Decoder, create_model
-from titanlite.models.context import BACKENDS, Context
 from titanlite.parallel.layout import stage_layers, stage_ranks
-from titanlite.parallel.weights import materialize
 from titanlite.parallel.world import local_device
 from titanlite.shims.tensors import whole
 
@@ -26,96 +25,13 @@ SAMPLE_TOKENS = 64
 KEPT_PARAMETERS = 100_000_000  # a model this small is gathered once for all its samples' tokens
 
 
-class _Cache(Context):
-    """One block's keys and values so far. It is given the whole prompt first, and then one token at a time."""
+def _prompt_ids(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], list[int]]:
+    """Return the ids that go before the prompt, as they did before a document, and its own.
 
-    def __init__(self) -> None:
-        self.past: tuple[Tensor, Tensor] | None = None
-
-    def replace_context(
-        self, block: nn.Module, inputs: tuple[Tensor, Context]
-    ) -> tuple[Tensor, Context]:
-        x, context = inputs
-        self.cos, self.sin = context.cos, context.sin
-        return x, self
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        assert window is None
-        if self.past is not None:
-            k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
-        causal, self.past = self.past is None, (k, v)
-        with sdpa_kernel(BACKENDS["prefer flash"]):  # cuDNN would build a new plan for every length
-            return nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, enable_gqa=True
-            )
-
-
-def _is_cacheable(settings: Model) -> bool:
-    """A user's own layers may look back at earlier tokens outside attention, so they see the whole text each time."""
-    return not settings.block and not settings.converters
-
-
-def sampling_model(
-    settings: Model, shape: Shape, dtype: torch.dtype, rows: int = 1, layers: range | None = None
-) -> Decoder:
-    """On the meta device. It serves one call of `sample`, and gives the logits of each row's last token alone."""
-    model = create_model(
-        settings.model_copy(update={"document_masking": False}), shape, layers, dtype
-    ).eval()
-    if _is_cacheable(settings):
-        for block in model.layers.values():
-            block.register_forward_pre_hook(_Cache().replace_context)
-    if model.head is not None:
-        model.head.register_forward_pre_hook(
-            lambda _, inputs: (inputs[0].unflatten(0, (rows, -1))[:, -1], None)
-        )
-    return model
-
-
-def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """As a document began in training: after BOS, or else after the EOS of the one before."""
-    return tokenizer.start_ids + tokenizer.encode(prompt) or [tokenizer.eos_id]
-
-
-def choose(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
-    if temperature == 0:
-        return logits.argmax(1)
-    shifted = logits.double() - logits.amax(1, keepdim=True)  # or a tiny temperature would overflow
-    return torch.multinomial((shifted / temperature).softmax(1), 1, generator=generator)[:, 0]
-
-
-@torch.no_grad()
-def sample(
-    forward: Callable[[Tensor, Tensor], Tensor],
-    pick: Callable[[Tensor, Tensor], Tensor],
-    settings: Model,
-    ids: Tensor,
-    limit: int,
-    stop_ids: Collection[int],
-) -> list[list[int]]:
-    """The new tokens of each row of `ids`, up to a stop id. `pick` takes the logits and the ids so far."""
-    start, seen, stops = (
-        ids.shape[1],
-        0,
-        torch.tensor(list(stop_ids), dtype=ids.dtype, device=ids.device),
-    )
-    for _ in range(limit):
-        positions = torch.arange(seen, ids.shape[1], device=ids.device).expand(len(ids), -1)
-        logits = forward(ids[:, seen:], positions)
-        seen = ids.shape[1] if _is_cacheable(settings) else 0
-        ids = torch.cat([ids, pick(logits, ids)[:, None]], dim=1)
-        if torch.isin(ids[:, start:], stops).any(1).all():
-            break
-    return [
-        row[running].tolist()
-        for row in ids[:, start:]
-        for running in [torch.isin(row, stops).cumsum(0) == 0]
-    ]
-
-
-def as_text(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """Without what `prompt_ids` put in front."""
-    return tokenizer.decode(ids[1:] if ids[0] in (tokenizer.bos_id, tokenizer.eos_id) else ids)
+    With neither a BOS nor a prompt, a text begins after the EOS of the document before it.
+    """
+    ids = tokenizer.encode(prompt)
+    return tokenizer.start_ids or ([] if ids else [tokenizer.eos_id]), ids
 
 
 def generate(
@@ -127,33 +43,41 @@ def generate(
     limit: int,
     seed: int,
 ) -> str:
-    """The prompt and its continuation. A Hugging Face model starts, stops and shuns repeats as its files say."""
-    device = local_device()
-    dtype = compute_dtype(Config(), device)
-    model = sampling_model(settings, source.shape, dtype).to(dtype)
-    materialize(model, device)
-    source.load_weights(dict(model.named_parameters()))
-    start = prompt_ids(tokenizer, prompt)
-    stop = source.generation.get("eos_token_id")
-    stop_ids = stop if isinstance(stop, list) else [tokenizer.eos_id if stop is None else stop]
-    penalty, generator = (
-        source.generation.get("repetition_penalty") or 1,
-        torch.Generator(device).manual_seed(seed),
-    )
+    """Return the prompt and its continuation, by the model's stop ids and repetition penalty."""
+    before, ids = _prompt_ids(tokenizer, prompt)
+    _check_fits(source, before + ids, limit)
+    stop_ids = source.generation.stop_ids or [tokenizer.eos_id]
+    device, penalty = local_device(), source.generation.repetition_penalty
+    model = build_model(source, settings, device, compute_dtype(Config(), device))
+    prepare(model, settings, rows=1)
+    generator = torch.Generator(device).manual_seed(seed)
 
-    def pick(logits: Tensor, ids: Tensor) -> Tensor:
-        used = logits.float().gather(1, ids)
-        logits = logits.float().scatter(
-            1, ids, torch.where(used < 0, used * penalty, used / penalty)
+    def pick(logits: Tensor, so_far: Tensor) -> Tensor:
+        used = logits.float().gather(1, so_far)
+        lowered = torch.where(used < 0, used * penalty, used / penalty)
+        return choose(logits.float().scatter(1, so_far, lowered), temperature, generator)
+
+    start = torch.tensor([before + ids], device=device)
+    [new] = sample(model, pick, settings, start, limit, stop_ids)
+    return tokenizer.decode(ids + new)
+
+
+def _check_fits(source: Pretrained, ids: list[int], limit: int) -> None:
+    shape = source.shape
+    if max(ids) >= shape.vocab_size:
+        raise ConfigError(
+            f"The prompt has the token id {max(ids)}, which the tokenizer knows and {source.name} "
+            "has no row for. Leave that token out."
         )
-        return choose(logits, temperature, generator)
-
-    [new] = sample(model, pick, settings, torch.tensor([start], device=device), limit, stop_ids)
-    return as_text(tokenizer, start + new)
+    if shape.rope_type == "dynamic" and len(ids) + limit > shape.rope_original_length:
+        raise ConfigError(
+            f'{source.name} has rope_type = "dynamic", which is implemented up to its own length '
+            f"of {shape.rope_original_length:,} tokens. Shorten the prompt or --max-new-tokens."
+        )
 
 
 class _Gathered(nn.Module):
-    """Stands in for a parameter, and gathers it from the training ranks whenever a layer reads it."""
+    """Stands in for a parameter, and gathers it from the training ranks whenever it is read."""
 
     def __init__(self, shard: Tensor, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -163,54 +87,51 @@ class _Gathered(nn.Module):
         return self.gather()
 
 
-def sample_texts(engine: Engine, tokenizer: Tokenizer, prompt: str, count: int) -> list[str]:
-    """A collective; every rank gets the same texts.
+def _unsharded_stage(engine: Engine, layers: range, rows: int) -> Decoder:
+    """Return a plain copy of a pipeline stage, which has no weights of its own."""
+    settings, weights, dtype = engine.config.model, engine.weights(), engine.parts[0].compute_dtype
+    stage = create_model(settings, engine.shape, layers, dtype)
+    prepare(stage, settings, rows)
+    names = {id(each): name for name, each in stage.named_parameters()}  # a tied weight has one
+    for path, each in list(stage.named_parameters(remove_duplicate=False)):
+        module, _, key = path.rpartition(".")
+        gathered = _Gathered(weights[names[id(each)]], engine.world.device, dtype)
+        parametrize.register_parametrization(
+            stage.get_submodule(module), key, gathered, unsafe=True
+        )
+    return stage
 
-    Each rank runs an unsharded copy of its stages that holds one weight at a time. That serves every layout alike,
-    and leaves the compiled, float8 training model untouched. It costs one gather of the weights for each token.
+
+def sample_texts(engine: Engine, tokenizer: Tokenizer, prompt: str, count: int) -> list[str]:
+    """Return `count` continuations of the prompt, the same on every rank. This is a collective.
+
+    Each rank runs an unsharded copy of its stages that holds one weight at a time. That serves
+    every layout alike, and leaves the compiled, float8 training model untouched. It costs one
+    gather of the weights for each token.
     """
     config, shape, world = engine.config, engine.shape, engine.world
-    weights, dtype, owners = engine.weights(), engine.parts[0].compute_dtype, stage_ranks(config)
-    stages: list[Decoder | None] = []
-    for layers, owner in zip(stage_layers(config, shape), owners, strict=True):
-        stage = (
-            sampling_model(config.model, shape, dtype, count, layers)
-            if owner == world.pipeline_rank
-            else None
-        )
-        if stage is not None:
-            names = {
-                id(each): name for name, each in stage.named_parameters()
-            }  # a tied weight has one name
-            for path, each in list(stage.named_parameters(remove_duplicate=False)):
-                module, _, key = path.rpartition(".")
-                gathered = _Gathered(weights[names[id(each)]], world.device, dtype)
-                parametrize.register_parametrization(
-                    stage.get_submodule(module), key, gathered, unsafe=True
-                )
-        stages.append(stage)
+    dtype, owners = engine.parts[0].compute_dtype, stage_ranks(config)
+    stages = [
+        _unsharded_stage(engine, layers, count) if owner == world.pipeline_rank else None
+        for layers, owner in zip(stage_layers(config, shape), owners, strict=True)
+    ]
+    generator = torch.Generator(world.device).manual_seed(config.debug.seed)
 
     def forward(x: Tensor, positions: Tensor) -> Tensor:
-        for index, (stage, owner) in enumerate(zip(stages, owners, strict=True), 1):
-            size = (
-                (count, shape.vocab_size)
-                if index == len(stages)
-                else (positions.numel(), shape.dim)
-            )
+        for number, (stage, owner) in enumerate(zip(stages, owners, strict=True), 1):
+            is_last = number == len(stages)
+            size = (count, shape.vocab_size) if is_last else (positions.numel(), shape.dim)
             x = x.new_empty(size, dtype=dtype) if stage is None else stage(x, positions)
             if len(stages) > 1:
                 dist.broadcast(x, group=world.axis("pipeline").get_group(), group_src=owner)
         return x
 
-    def pick(logits: Tensor, ids: Tensor) -> Tensor:
+    def pick(logits: Tensor, so_far: Tensor) -> Tensor:
         # Ranks whose rounding differs must still agree, or one would stop before the others.
         return world.max(choose(logits[:, : tokenizer.vocab_size], SAMPLE_TEMPERATURE, generator))
 
-    start, generator = (
-        prompt_ids(tokenizer, prompt),
-        torch.Generator(world.device).manual_seed(config.debug.seed),
-    )
-    ids = torch.tensor([start] * count, device=world.device)
+    before, ids = _prompt_ids(tokenizer, prompt)
+    start = torch.tensor([before + ids] * count, device=world.device)
     with parametrize.cached() if shape.parameters <= KEPT_PARAMETERS else contextlib.nullcontext():
-        rows = sample(forward, pick, config.model, ids, SAMPLE_TOKENS, [tokenizer.eos_id])
-    return [as_text(tokenizer, start + row) for row in rows]
+        rows = sample(forward, pick, config.model, start, SAMPLE_TOKENS, [tokenizer.eos_id])
+    return [tokenizer.decode(ids + row) for row in rows]

@@ -11,9 +11,10 @@ from titanlite.config import Config, Shape, model_shape
 from titanlite.config.schema import Model
 from titanlite.config.shapes import PRESETS, shape_overrides
 from titanlite.data import Tokenizer, sources
+from titanlite.data.model_files import parse_json
 from titanlite.data.tokenizer import PROBE, TokenizersTokenizer
 from titanlite.errors import ConfigError, show
-from titanlite.huggingface.config_json import model_type, parse_json
+from titanlite.huggingface.config_json import model_type
 from titanlite.huggingface.pretrained import CONFIG, Pretrained
 from titanlite.log import logger
 from titanlite.models.rope import yarn_attention_factor
@@ -63,7 +64,7 @@ def adopt(
     for key, value in changes.items():
         was = show(getattr(pretrained.shape, key))
         logger.info("model.%s = %s replaces the %s of %s.", key, show(value), was, name)
-    if tokenizer_path and not _continues_run(config, pretrained):
+    if tokenizer_path and (scoring is not None or not _continues_run(config, pretrained)):
         tokenizer = _checked_tokenizer(tokenizer_path, pretrained)
         if scoring is None:
             shape = _with_room(shape, tokenizer, model)
@@ -152,11 +153,10 @@ def _checked_tokenizer(path: str, pretrained: Pretrained) -> Tokenizer:
     if pretrained.tokenizer_path in (None, path):
         return tokenizer
     own = pretrained.tokenizer()
-    ids, own_ids = tokenizer.encode(PROBE), own.encode(PROBE)
-    uses_new_tokens = max(ids, default=0) >= own.vocab_size
-    agrees = ids == own_ids or (
-        uses_new_tokens and tokenizer.decode(own_ids) == own.decode(own_ids)
-    )
+    # Libraries spell an unknown token differently, so the test text is to have none.
+    text = "".join(each for each in PROBE if f"e{each}e" in own.decode(own.encode(f"e{each}e")))
+    ids, own_ids = tokenizer.encode(text or PROBE), own.encode(text or PROBE)
+    agrees = ids == own_ids or tokenizer.decode(own_ids).strip() == own.decode(own_ids).strip()
     if isinstance(tokenizer, TokenizersTokenizer) and isinstance(own, TokenizersTokenizer):
         # An added token may get another name, as Llama 3's reserved ones are meant to.
         moved = own.vocabulary.items() - tokenizer.vocabulary.items()
@@ -166,6 +166,14 @@ def _checked_tokenizer(path: str, pretrained: Pretrained) -> Tokenizer:
         raise ConfigError(
             f'model.tokenizer_path = "{path}" gives other ids than that of {pretrained.name}. '
             "Remove the key, or name a tokenizer that only adds tokens to the model's own."
+        )
+    uses_new_tokens = max(ids, default=0) >= own.vocab_size
+    if tokenizer.start_ids != own.start_ids or (ids != own_ids and not uses_new_tokens):
+        logger.warning(
+            'model.tokenizer_path = "%s" has the tokens of %s, but starts a document or splits its '
+            "text otherwise than that model's own tokenizer.",
+            path,
+            pretrained.name,
         )
     return tokenizer
 
@@ -177,7 +185,8 @@ def _with_room(shape: Shape, tokenizer: Tokenizer, model: Model) -> Shape:
     if model.vocab_size:
         raise ConfigError(
             f"model.vocab_size = {model.vocab_size}, but the tokenizer has "
-            f"{tokenizer.vocab_size:,} ids. Set it to at least {tokenizer.vocab_size}, or remove it."
+            f"{tokenizer.vocab_size:,} ids. Set it to at least {tokenizer.vocab_size}, or "
+            "remove it."
         )
     return dataclasses.replace(shape, vocab_size=tokenizer.vocab_size)
 

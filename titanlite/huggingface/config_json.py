@@ -4,7 +4,6 @@ The keys are read here and not by transformers, whose import would add seconds t
 tests hold the two to the same logits.
 """
 
-import dataclasses
 import json
 import re
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from titanlite.models.rope import yarn_attention_factor
 Table = dict[str, Any]
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 MAX_LAYERS = 10_000
+_Id = Annotated[int, Field(ge=-1, lt=2**31)]
 _Factor = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 
 # What transformers takes for a key that the file leaves out.
@@ -99,20 +99,15 @@ _SCALINGS: dict[str, type[_Scaling]] = {"linear": _Scaling, "dynamic": _Scaling}
 _SCALINGS |= {"llama3": _Llama3Scaling, "yarn": _YarnScaling}
 
 
-def parse_json(content: bytes, where: str) -> Table:
-    try:
-        table = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{where} cannot be read as JSON ({error}). Copy or download it again."
-        ) from None
-    if not isinstance(table, dict):
-        raise ConfigError(f"{where} does not hold a JSON object. Copy or download it again.")
-    return table
+class Generation(BaseModel):
+    """The keys of generation_config.json that sampling follows."""
 
+    eos_token_id: _Id | list[_Id] = []
+    repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
 
-def dump_json(table: Table) -> bytes:
-    return (json.dumps(table, indent=2) + "\n").encode()
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
 
 
 def shape_from_json(table: Table, where: str) -> Shape:
@@ -139,10 +134,7 @@ def shape_from_json(table: Table, where: str) -> Shape:
         keys = _Sizes.model_validate(table).model_dump()
         keys |= _scaling_keys(table, keys["rope_original_length"])
     except ValidationError as error:
-        faults = "; ".join(f"{each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())
-        raise ConfigError(
-            f"{where} is not valid ({faults}). Correct it, or download it again."
-        ) from None
+        raise _invalid(error, where) from None
     keys["n_kv_heads"] = keys["n_kv_heads"] or keys["n_heads"]
     keys["head_dim"] = keys["head_dim"] or keys["dim"] // keys["n_heads"]
     if keys["n_heads"] % keys["n_kv_heads"]:
@@ -162,6 +154,18 @@ def shape_from_json(table: Table, where: str) -> Shape:
     )
 
 
+def generation_from_json(table: Table, where: str) -> Generation:
+    try:
+        return Generation.model_validate({k: v for k, v in table.items() if v is not None})
+    except ValidationError as error:
+        raise _invalid(error, where) from None
+
+
+def _invalid(error: ValidationError, where: str) -> ConfigError:
+    faults = "; ".join(f"{each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())
+    return ConfigError(f"{where} is not valid ({faults}). Correct it, or download it again.")
+
+
 def _flattened(table: Table, where: str) -> Table:
     """Merge in transformers 4's rope_scaling or 5's rope_parameters, and leave out the nulls."""
     rope = table.get("rope_scaling") or table.get("rope_parameters") or {}
@@ -177,6 +181,8 @@ def _flattened(table: Table, where: str) -> Table:
             f"{where} has a rope_scaling or rope_parameters that is not a table. Correct it."
         )
     merged = table | {"rope_type": rope.get("type")} | rope
+    if length := table.get("original_max_position_embeddings"):  # this one outranks the table's
+        merged["original_max_position_embeddings"] = length
     return {key: value for key, value in merged.items() if value is not None}
 
 
@@ -263,10 +269,13 @@ def shape_to_json(shape: Shape) -> Table:
     return table
 
 
-def lost_in_json(shape: Shape, table: Table) -> list[str]:
-    """Return the names of the shape's fields that the config.json does not give back."""
-    read = shape_from_json(table, "config.json")
-    if read.rope_type == shape.rope_type == "linear" or shape.rope_scaling_factor == 1:
-        read = dataclasses.replace(read, rope_original_length=shape.rope_original_length)
-    names = (field.name for field in dataclasses.fields(Shape))
-    return [name for name in names if getattr(read, name) != getattr(shape, name)]
+def context_length(table: Table) -> int:
+    key = "max_position_embeddings"
+    return table.get(key) or _DEFAULTS[table["model_type"]][key]
+
+
+def unsupported_fields(shape: Shape) -> list[str]:
+    """Return the shape's fields whose values its nearest class cannot have. All have our RoPE."""
+    read = vars(shape_from_json(shape_to_json(shape), "config.json"))
+    different = (name for name, value in vars(shape).items() if read[name] != value)
+    return [name for name in different if not name.startswith("rope_")]

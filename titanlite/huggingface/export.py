@@ -12,14 +12,9 @@ from titanlite.checkpoint.store import Saved
 from titanlite.config import Shape
 from titanlite.config.schema import Model
 from titanlite.data.auto_tokenizer import write_files
+from titanlite.data.model_files import dump_json
 from titanlite.errors import ConfigError, show
-from titanlite.huggingface.config_json import (
-    CLASSES,
-    dump_json,
-    lost_in_json,
-    model_type,
-    shape_to_json,
-)
+from titanlite.huggingface.config_json import CLASSES, model_type, unsupported_fields
 from titanlite.huggingface.output_folder import output_folder
 from titanlite.huggingface.pretrained import CONFIG, from_checkpoint
 from titanlite.huggingface.source import exported_files, source_files
@@ -37,7 +32,7 @@ def check_exportable(model: Model, shape: Shape) -> None:
     if model.block:
         own_code.append(f"model.block = {show(model.block)}")
     kind, unknown = model_type(shape), []
-    if lost := lost_in_json(shape, shape_to_json(shape)):
+    if lost := unsupported_fields(shape):
         keys = " and ".join(f"model.{key}" for key in ["qk_norm"] * shape.qk_norm + lost)
         unknown.append(f"these values of {keys}, which a {CLASSES[kind]} cannot have,")
     if kind == "llama" and shape.dim % shape.n_heads:
@@ -66,13 +61,10 @@ def export(
     shape = saved.shape
     check_exportable(Model() if as_plain else saved.config.model, shape)
     parameters = {n: p.to(getattr(torch, dtype)) for n, p in plain_parameters(shape).items()}
-    if different := sorted(saved.weight_names() ^ parameters.keys()):
-        side = "lacks" if different[0] in parameters else "has"
-        raise ConfigError(
-            f"{saved.path} {side} {different[0]}, unlike a stock model, so it cannot be exported "
-            "as one. Use the checkpoint with titanlite generate or evaluate."
-        )
     model = from_checkpoint(saved)
+    model.check_parameters(
+        parameters, "a stock model", "It cannot be exported. Use titanlite generate or evaluate."
+    )
     tokenizer = model.tokenizer(tokenizer_path)
     kept, seq_len = source_files(model, tokenizer), saved.config.training.seq_len
     try:

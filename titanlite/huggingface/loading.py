@@ -5,9 +5,8 @@ from pathlib import Path
 
 import torch
 
-from titanlite.config import Config
+from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
-from titanlite.errors import ConfigError
 from titanlite.huggingface.pretrained import Pretrained, open_pretrained
 from titanlite.models import Decoder, create_model
 from titanlite.parallel.weights import materialize
@@ -28,30 +27,36 @@ def load_model(
     imported on a checkpoint's word. `model(ids, positions)` takes two [batch, seq] tensors, and
     returns the logits as [batch * seq, vocab].
     """
-    names = converters if isinstance(converters, str) else list(converters)
-    settings = Config().replace({"model.block": block, "model.converters": names}).model
+    settings = own_code(block, converters)
     return build_model(open_pretrained(path, fetch=True), settings, torch.device(device), dtype)
+
+
+def own_code(block: str | None, converters: Sequence[str]) -> Model:
+    """Return model settings that name the user's own code, checked as a config's keys are."""
+    names = converters if isinstance(converters, str) else list(converters)
+    return Config().replace({"model.block": block, "model.converters": names}).model
 
 
 def build_model(
     source: Pretrained, settings: Model, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     """Return the model that `settings` names, with all of the source's weights."""
-    source.check_code(settings)
-    masking = bool(source.config and source.config.model.document_masking)
-    settings = settings.model_copy(update={"document_masking": masking})
-    model = create_model(settings, source.shape, dtype=dtype).to(dtype).eval()
+    model = matching_model(source, settings, source.shape, dtype).to(dtype).eval()
+    model.document_masking = bool(source.config and source.config.model.document_masking)
     materialize(model, device)
-    load_whole(source, dict(model.named_parameters()))
+    source.load_weights(dict(model.named_parameters()))
     return model
 
 
-def load_whole(source: Pretrained, weights: dict[str, torch.Tensor]) -> None:
-    """Fill the parameters, which must be exactly those that the source holds."""
-    if different := sorted(source.weight_names() ^ weights.keys()):
-        side = "lacks" if different[0] in weights else "has"
-        raise ConfigError(
-            f"{source.name} {side} {different[0]}, unlike the model that it is loaded into. Name "
-            "the model.block and model.converters that it was trained with."
-        )
-    source.load_weights(weights)
+def matching_model(
+    source: Pretrained, settings: Model, shape: Shape, dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """Return the model on the meta device, if its parameters are exactly the source's."""
+    source.check_code(settings)
+    model = create_model(settings, shape, dtype=dtype)
+    source.check_parameters(
+        dict(model.named_parameters()),
+        "the model that it is loaded into",
+        "Name the model.block and model.converters that it was trained with.",
+    )
+    return model

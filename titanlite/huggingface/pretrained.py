@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +13,11 @@ from titanlite.checkpoint.store import Saved, find_checkpoint
 from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
 from titanlite.data import Tokenizer, load_tokenizer
-from titanlite.data.model_files import Folder, open_folder
+from titanlite.data.model_files import Folder, open_folder, parse_json
 from titanlite.data.tokenizer import Files
 from titanlite.data.tokenizer_loading import find_vocabulary
 from titanlite.errors import ConfigError, show
-from titanlite.huggingface.config_json import parse_json, shape_from_json
+from titanlite.huggingface.config_json import Generation, generation_from_json, shape_from_json
 from titanlite.huggingface.weights import FILES, WeightFiles, plain_parameters
 from titanlite.log import logger
 from titanlite.shims.tensors import local, shard_like
@@ -41,10 +40,11 @@ class Pretrained:
     resumed: bool = False  # whether its own run is going on from it
 
     @property
-    def generation(self) -> dict[str, Any]:
+    def generation(self) -> Generation:
         """Its generation settings, which old models keep in config.json."""
         name = GENERATION if GENERATION in self.source_files else CONFIG
-        return parse_json(self.source_files.get(name, b"{}"), f"{self.name}/{name}")
+        where = f"{self.name}/{name}"
+        return generation_from_json(parse_json(self.source_files.get(name, b"{}"), where), where)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Fill any of the model's parameters, plain or sharded. It does not communicate.
@@ -87,6 +87,14 @@ class Pretrained:
                 f"{self.name} was trained with {needed}. If you trust that code, name it again "
                 "here."
             )
+
+    def check_parameters(self, names: Iterable[str], model: str, remedy: str) -> None:
+        """Refuse a model whose parameters, by their `names`, are not exactly the stored ones."""
+        stored, wanted = self.weight_names(), set(names)
+        copied = {"head.weight"} if self.shape.tie_embeddings else set()
+        if different := sorted((stored ^ wanted) - copied):
+            side = "has" if different[0] in stored else "lacks"
+            raise ConfigError(f"{self.name} {side} {different[0]}, unlike {model}. {remedy}")
 
     def read_tokenizer(self, path: str) -> Tokenizer:
         """Load a tokenizer. The model's own, and that of a resumed run, keep the ids they had."""

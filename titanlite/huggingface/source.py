@@ -6,12 +6,12 @@ under source/. An export changes only those values that the run changed.
 
 from titanlite.config import Shape
 from titanlite.data import Tokenizer
+from titanlite.data.model_files import dump_json, parse_json
 from titanlite.data.tokenizer import Files
 from titanlite.huggingface.config_json import (
     Table,
-    dump_json,
-    lost_in_json,
-    parse_json,
+    context_length,
+    generation_from_json,
     shape_from_json,
     shape_to_json,
 )
@@ -32,15 +32,9 @@ def source_files(origin: Pretrained, tokenizer: Tokenizer) -> Files:
     if own.eos_id != tokenizer.eos_id:  # the model now learns to end its text with another token
         for name in files.keys() & {CONFIG, GENERATION}:
             table = parse_json(files[name], name)
-            stops = dict.fromkeys([*stop_ids(table), tokenizer.eos_id])
+            stops = dict.fromkeys([*generation_from_json(table, name).stop_ids, tokenizer.eos_id])
             files[name] = dump_json(table | {"eos_token_id": list(stops)})
     return files
-
-
-def stop_ids(settings: Table) -> list[int]:
-    """Return the ids at which a config.json or a generation_config.json ends a text."""
-    stops = settings.get("eos_token_id")
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
 
 
 def exported_files(
@@ -50,10 +44,10 @@ def exported_files(
     has_templates = bool(chat_templates(tokenizer))
     files = {n: c for n, c in kept.items() if not (has_templates and n.endswith(".jinja"))}
     if CONFIG in kept:
-        table = _updated(parse_json(kept[CONFIG], CONFIG), shape, seq_len)
+        table = _updated(_long_enough(parse_json(kept[CONFIG], CONFIG), seq_len), shape)
     else:
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-        table = _long_enough(shape_to_json(shape), shape, seq_len) | ids
+        table = _long_enough(shape_to_json(shape), seq_len) | ids
         files[GENERATION] = dump_json(ids)
     if GENERATION in kept:  # written anew, since transformers cannot read one with a BOM
         files[GENERATION] = dump_json(parse_json(kept[GENERATION], GENERATION))
@@ -62,27 +56,25 @@ def exported_files(
     return files | {CONFIG: dump_json(table)}
 
 
-def _updated(source: Table, shape: Shape, seq_len: int) -> Table:
-    """Return the source's config.json, with the keys that the run has changed set anew."""
-    before, now = shape_to_json(shape_from_json(source, CONFIG)), shape_to_json(shape)
-    changed = {
-        key: value for key, value in now.items() if key not in before or before[key] != value
-    }
-    table = source | changed | {"architectures": now["architectures"]}
-    if "num_hidden_layers" in changed and "layer_types" not in now:
-        table.pop("layer_types", None)  # a Llama does not read it, but its length is checked
-    length = max(table.get("max_position_embeddings") or 0, shape.rope_original_length)
-    table = _long_enough(table, shape, seq_len)
-    if changed.keys() & _ROPE_KEYS or lost_in_json(shape, table):
-        # Keys lean on each other: YaRN's factors may follow from the length, for one. Then all are
-        # stated, in transformers 4's form alone.
-        table.pop("rope_parameters", None)
-        table = _long_enough(table | now, shape, max(seq_len, length))
-    return table
+def _updated(table: Table, shape: Shape) -> Table:
+    """Return the source's config.json, with the keys that no longer hold set anew."""
+    wanted = shape_to_json(shape)
+    del wanted["max_position_embeddings"]
+    for _ in range(2):  # a new class has other defaults for the keys that the source left out
+        read = shape_to_json(shape_from_json(table, CONFIG))
+        changed = {key for key in wanted if key not in read or read[key] != wanted[key]}
+        if changed & _ROPE_KEYS:  # they are stated together, in transformers 4's form alone
+            changed |= _ROPE_KEYS
+            table.pop("rope_parameters", None)
+        if "num_hidden_layers" in changed:
+            table.pop("layer_types", None)
+            changed |= wanted.keys() & {"layer_types"}
+        table |= {key: wanted[key] for key in wanted if key in changed}
+    return table | {"architectures": wanted["architectures"]}
 
 
-def _long_enough(table: Table, shape: Shape, seq_len: int) -> Table:
+def _long_enough(table: Table, seq_len: int) -> Table:
     """Return the config.json with a context that is at least as long as that of training."""
-    if seq_len <= (table.get("max_position_embeddings") or shape.rope_original_length):
+    if seq_len <= context_length(table):
         return table
     return table | {"max_position_embeddings": seq_len}

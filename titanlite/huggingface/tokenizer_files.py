@@ -14,6 +14,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 
 from titanlite.data import load_tokenizer
 from titanlite.data.auto_tokenizer import AutoTokenizer, transformers_files, write_files
+from titanlite.data.model_files import dump_json, parse_json
 from titanlite.data.tokenizer import (
     PROBE,
     Files,
@@ -23,7 +24,6 @@ from titanlite.data.tokenizer import (
     TokenizersTokenizer,
 )
 from titanlite.errors import ConfigError
-from titanlite.huggingface.config_json import dump_json, parse_json
 
 _SPACE = "▁"
 _OWN_CLASS = b"""from transformers import PreTrainedTokenizerFast
@@ -66,16 +66,17 @@ def chat_templates(tokenizer: Tokenizer) -> Files:
 
 def _settings(tokenizer: Tokenizer) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        settings |= parse_json(tokenizer.files.get(name, b"{}"), name)
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if "added_tokens_decoder" not in settings:  # with that, transformers skips the older file
+            settings |= parse_json(tokenizer.files.get(name, b"{}"), name)
     return settings
 
 
 def _converted(tokenizer: Tokenizer, model_type: str) -> Files:
     """Return a tokenizer.json, with settings under which transformers takes it as it is."""
     backend, settings = _backend(tokenizer), _settings(tokenizer)
-    for key in ("auto_map", "add_prefix_space"):
-        settings.pop(key, None)
+    for key in ("auto_map", "add_prefix_space", "added_tokens_decoder"):
+        settings.pop(key, None)  # tokenizer.json already shows their effect
     settings |= {
         # Any other class would replace parts of tokenizer.json with its own.
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -16,9 +16,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from titanlite.config import Shape
-from titanlite.data.model_files import Folder
+from titanlite.data.model_files import Folder, parse_json
 from titanlite.errors import ConfigError, either
-from titanlite.huggingface.config_json import parse_json
 from titanlite.log import logger
 from titanlite.models import Decoder
 from titanlite.models.fusion import fuse, split
@@ -109,9 +108,8 @@ class WeightFiles:
             )
         if unused:  # such as the value head of a reward trainer, which transformers skips too
             more = f" and {len(unused) - 1} more tensors" if unused[1:] else ""
-            logger.warning(
-                "Leaving out %s%s of %s, as no part of the decoder.", unused[0], more, self._folder
-            )
+            left = self.places[unused[0]][1] + more
+            logger.warning("Leaving out %s of %s, as no part of the decoder.", left, self._folder)
         self._checked = True
 
     def read(self, shape: Shape, weights: dict[str, Tensor]) -> None:
