@@ -20,6 +20,7 @@ from titanlite.checkpoint import shards
 from titanlite.checkpoint.folder import open_folder
 from titanlite.checkpoint.location import locate
 from titanlite.checkpoint.store import MANIFEST, PARTIAL, find_checkpoint, numbered
+from titanlite.cli import evaluate, export, generate
 from titanlite.errors import ConfigError, RunError
 from titanlite.huggingface.pretrained import open_pretrained
 from titanlite.parallel.spawn import run_ranks
@@ -89,6 +90,20 @@ def test_a_warm_start_reads_weights_and_tokenizer_from_a_bucket(url, out, tmp_pa
     second = run(out, "--training.steps 1 --optimizer.lr 0 --checkpoint.initial_load_path", url)
     torch.testing.assert_close(second.engine.weights(), first.engine.weights(), rtol=0, atol=0)
     assert open_pretrained(f"{url}/step-1/").tokenizer().encode("a") == [2]
+
+
+@pytest.mark.slow
+def test_the_commands_read_a_bucket_as_they_read_a_folder(url, finished, tmp_path, capsys):
+    upload(finished / "checkpoint/step-6", f"{url}/step-6")
+    results = []
+    for number, place in enumerate([str(finished), url]):
+        generate.main([place, "--prompt", "a", "--max-new-tokens", "4"])
+        evaluate.main(
+            [place, "--validation.dataset", str(token_file(tmp_path)), "--validation.samples", "2"]
+        )
+        export.main([place, str(hf := tmp_path / f"hf-{number}")])
+        results.append((capsys.readouterr().out, (hf / "model.safetensors").read_bytes()))
+    assert "loss" in results[0][0] and results[0] == results[1]
 
 
 def test_a_kill_before_any_request_leaves_only_whole_checkpoints(

@@ -293,13 +293,14 @@ def test_torchs_own_loader_reads_it(out):
     torch.testing.assert_close(state["model"], weights, rtol=0, atol=0)
 
 
-def test_format_1_still_resumes(out, monkeypatch):
+def test_format_1_still_resumes(out, monkeypatch, log):
     """Two ranks wrote it, and went on to the losses beside it. Users have such files: never write it again."""
     monkeypatch.chdir(FORMAT_1)
     shutil.copytree("step-2", out / "checkpoint/step-2")
     train(load_config(["--job.config_file=step-2/config.toml", f"--job.dump_folder={out}"]))
     wanted = json.loads(Path("losses.json").read_text())
     assert list(metrics(out).values()) == pytest.approx(wanted[2:], abs=1e-5)
+    assert "Settings have changed" not in log.text  # though the shape and the config have new keys
 
 
 def test_attached_files_are_those_of_the_moment_of_the_save(out):
