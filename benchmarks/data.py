@@ -4,6 +4,7 @@ It takes about a minute, and downloads two tokenizers from the Hugging Face Hub.
 """
 
 import base64
+import itertools
 import json
 import multiprocessing
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet
 from huggingface_hub import hf_hub_download
 
 from titanlite.config import load_config
@@ -147,7 +149,25 @@ def token_files(folder: Path) -> None:
         )
 
 
+def id_columns(folder: Path) -> None:
+    ids = np.random.default_rng(0).integers(50_000, size=(4000, 1000), dtype=np.int32)
+    table = pyarrow.table({"input_ids": list(ids)})
+    pyarrow.parquet.write_table(table, folder / "ids.parquet", row_group_size=1000)
+    with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), table.schema) as writer:
+        writer.write_table(table, max_chunksize=1000)
+    lines = (f"{json.dumps({'input_ids': row})}\n" for row in ids.tolist())
+    (folder / "ids.jsonl").write_text("".join(lines))
+    print("The loader on input_ids read in place, at seq_len 4096, per second of CPU time:")
+    for name in ("ids.parquet", "ids.arrow", "ids.jsonl"):
+        corpus = opened(folder / name, load_tokenizer("bytes"), "--training.seq_len=4096")
+        loader = corpus.train_loader(global_batch_size=8, dp_rank=0, dp_size=1)
+        _, cpu = timed(partial(list, itertools.islice(loader, 50)))
+        loader.close()
+        print(f"  {name:12}{50 * 8 * 4096 / cpu / 1e6:6.1f} million tokens")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizing(Path(scratch))
         token_files(Path(scratch))
+        id_columns(Path(scratch))
