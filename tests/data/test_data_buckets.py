@@ -5,11 +5,12 @@ import http.server
 import json
 import re
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from data_helpers import corpus, documents, held_out_rows, jsonl, run, write
+from data_helpers import all_tokens, corpus, documents, held_out_rows, jsonl, packed, run, write
 from s3_server import SECRET, s3  # noqa: F401
 
 from titanlite import storage
@@ -138,6 +139,20 @@ def test_an_object_that_is_rewritten_or_deleted_stops_the_run(request, tmp_path,
     filesystem.rm(path)
     with pytest.raises(RunError, match="no longer exists"):
         run(data, 1)
+
+
+def test_other_kinds_of_url(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name in ("train.jsonl", "test.jsonl"):
+            archive.writestr(name, jsonl([name]))
+    path = write(tmp_path / "a.txt", "train.jsonl")
+    for url in (f"zip://::{tmp_path}/a.zip", f"zip://tr*::{tmp_path}/a.zip", f"file://{path}"):
+        data = corpus("--training.seq_len 1 --training.dataset", url)
+        assert all_tokens(data) == packed(["train.jsonl"])
+        assert data.parts[0].selection.files[0].name in (
+            f"zip://train.jsonl::{tmp_path}/a.zip",
+            str(path),
+        )
 
 
 def test_a_bad_id_that_the_first_check_did_not_see_is_never_trained_on(bucket):

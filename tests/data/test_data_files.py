@@ -140,6 +140,7 @@ def test_a_txt_file_is_one_document(tmp_path):
 def test_json_lines_may_be_empty_lack_the_field_or_carry_a_bom(tmp_path):
     content = '\n{"id": 1}\n{"text": "a", "m": 1}\n \n\ufeff{"text": "b", "m": "mixed"}\n\n'
     assert rows(write(tmp_path / "a.jsonl", content)) == [None, None, "a", None, "b", None]
+    assert rows(write(tmp_path / "a.jsonl", jsonl(["a", float("nan")]))) == ["a", None]
 
 
 def test_json_records_may_be_spread_over_lines_in_any_way(tmp_path):

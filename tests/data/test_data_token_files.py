@@ -141,7 +141,7 @@ def test_documents_end_where_the_index_or_the_rows_say(dataset, name):
     assert (batch.positions.ravel().tolist(), batch.labels.ravel().tolist()) == by_hand(
         DOCUMENTS, 30, 7
     )
-    assert data.table()[1].split()[2] == "12"
+    assert data.table()[1].split()[2:4] == ["12", "2" if name == "parquet" else "0"]
 
 
 def test_validation_and_a_held_out_fraction_get_the_ends_too(dataset):
@@ -175,7 +175,7 @@ def test_each_source_of_a_mixture_has_its_own_ends(tmp_path):
 
 
 def test_rows_that_are_slow_to_enter_are_unpacked_once_and_say_so(dataset, monkeypatch, log):
-    monkeypatch.setitem(shards.MOST_DECODED, ".jsonl", 50)
+    monkeypatch.setitem(id_rows.MOST_DECODED, ".jsonl", 50)
     in_place = corpus("--model.document_masking", *dataset("jsonl"))
     assert "unpacked" not in log.text
     copy = corpus("--model.document_masking", *dataset("jsonl.gz"))

@@ -24,6 +24,8 @@ VERSION = 1  # raise it when the same key would give another result, or an entry
 
 
 class Cache:
+    """Stands for the cache's folder, which many processes and threads may use at once."""
+
     def __init__(self, folder: str | None) -> None:
         version = f"v{VERSION}"
         self.folder = (Path(folder, version) if folder else cache_folder(version)).absolute()

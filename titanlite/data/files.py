@@ -167,7 +167,10 @@ def url_file(filesystem: Any, info: dict[str, Any], url: str, retries: int) -> F
             data, now = _read_from_s3(filesystem, path, offset, count)
         else:
             data = filesystem.cat_file(path, start=offset, end=offset + count)
-            now = _version(filesystem.info(path))
+            try:
+                now = _version(filesystem.info(path))
+            except FileNotFoundError as error:  # over HTTP, fsspec says that of any failure
+                raise OSError("its version could not be read") from error
         if now != version:
             raise _changed(name)
         if len(data) != count:

@@ -11,6 +11,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -81,7 +82,8 @@ KNOWN_FORMATS = (
 
 def _extensions(name: str) -> tuple[str, str]:
     """Return the extension that tells the format, and the one that tells the compression."""
-    name = name.lower().removesuffix("?***")  # what is shown of a signed URL's query
+    # A URL may go on with a hidden query, or with the archive that it lies in.
+    name = re.sub(r"(://.*?)(\?\*\*\*|::.*)$", r"\1", name.lower())
     compression = next(filter(name.endswith, DECOMPRESSORS), "")
     extension = "." + name.removesuffix(compression).rpartition(".")[2] if "." in name else ""
     return OTHER_SPELLINGS.get(extension, extension), compression

@@ -15,6 +15,9 @@ from titanlite.data.files import File
 from titanlite.errors import ConfigError
 
 MASK = "attention_mask"
+# The formats that can hold lists. A file's ids are copied into the cache if, on average, reading a
+# sample in place would mean decoding more of them than this.
+MOST_DECODED = {".parquet": 1 << 21, ".arrow": 1 << 21, ".json": 1 << 15, ".jsonl": 1 << 15}
 _JSON_BLOCK_TOKENS = 1 << 12
 
 

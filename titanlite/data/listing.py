@@ -136,6 +136,8 @@ def _past_stars(pattern: list[str], states: set[int]) -> set[int]:
 
 
 class _Disk:
+    """Answers a listing's questions about local paths, as _Url does about a URL's."""
+
     def __init__(self, location: str) -> None:
         self.path = os.path.expanduser(location)
 
@@ -149,9 +151,11 @@ class _Disk:
         return path or "."
 
     def canonical(self, location: str) -> str:
+        """Return the one name that all the names of a place share."""
         return os.path.realpath(os.path.expanduser(location))
 
     def type_of(self, path: str) -> str | None:
+        """Return "file", "directory", or None if there is nothing."""
         try:
             os.lstat(path or ".")
         except PermissionError as error:
@@ -184,8 +188,14 @@ class _Url:
 
     def show(self, path: str) -> str:
         """Return a path's URL, as the user would write it."""
-        before, found, after = self._url.partition(self.path.strip("/"))
-        return before + path.lstrip("/") + after.lstrip("/") if found else path
+        if storage.is_url(path):  # a web server's paths are whole URLs
+            return path
+        first, mark, outer = self._url.partition("::")  # as in zip://a.csv::s3://bucket/a.zip
+        if "://" not in first:
+            first, mark, outer = self._url, "", ""
+        protocol, _, place = first.partition("://")
+        host = place.rstrip("/").removesuffix(self.path.strip("/")).rstrip("/")
+        return f"{protocol}://{posixpath.join(host, path.lstrip('/'))}{mark}{outer}"
 
     def canonical(self, location: str) -> str:
         return location

@@ -28,6 +28,8 @@ Unshifted = tuple[np.ndarray, np.ndarray | None, Places]  # rows, their document
 
 
 class Loader:
+    """Yields batches without end. Its position can be saved, and loaded before the first batch."""
+
     def __init__(
         self,
         parts: Sequence[OpenedSource],

@@ -112,7 +112,8 @@ def _open_ids(
             *(name, min(others), checker.token_dtype),
         )
     documents = [shard.header.documents for shard in shards]
-    counts = None if None in documents else Counts(sum(filter(None, documents)))
+    blank = sum(shard.header.blank for shard in shards)
+    counts = None if None in documents else Counts(sum(filter(None, documents)), blank)
     tokens = Tokens(shards)
     key = digest("sample", tokens.fingerprint, [file.stamp for file in selection.files])
     sample = checker.cache.once(key, tokens.sample)

@@ -18,6 +18,8 @@ QUIET_SECONDS = 1  # shorter work shows no progress
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
+    """Counts the bytes of some files that are done. Threads may share it."""
+
     def __init__(self, label: str, files: Sequence[File]) -> None:
         self._label, self._total = label, sum(file.size for file in files) or 1
         self._done = 0.0

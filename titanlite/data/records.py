@@ -94,7 +94,7 @@ def read_csv(stream: Any, column: str) -> Iterable[object]:
 
 
 def read_json(stream: Any, column: str) -> Iterable[object]:
-    """Writers often omit a null field, so a record may lack the column if some record has it."""
+    """Give None for a record without the column, as writers omit nulls, if some record has it."""
     records = (record for _, record in json_records(stream))
     names: dict[str, None] = {}
     for row, record in enumerate(records, 1):
@@ -128,7 +128,8 @@ def json_records(stream: Any) -> Iterator[tuple[int | None, Any]]:
     Each comes with the offset from which a new reader would get it first, if there is one.
     """
     _refuse_binary(stream)
-    decode = json.JSONDecoder().raw_decode
+    # Python writes a DataFrame's missing value as NaN.
+    decode = json.JSONDecoder(parse_constant=lambda _: None).raw_decode
     text, line, offset = "", 1, 0  # what is not parsed yet, its line, and the bytes that were read
     breaks, array = 1, ""  # the line breaks since the last value, and the array's last bracket
     started = False

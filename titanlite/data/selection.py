@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from titanlite.config.data import Data, Source
-from titanlite.data import formats, splits
+from titanlite.data import formats, id_rows, splits
 from titanlite.data.cache import Cache
 from titanlite.data.files import File
 from titanlite.data.listing import MANIFEST, Listing
@@ -28,7 +28,9 @@ _NOT_DATA = re.compile(
     r"(^|/)((dataset_infos?|dataset_dict|state|titanlite_tokens)\.json|cache-[0-9a-f]{16}[^/]*"
     r"\.arrow)$|(^|/)(__[^/]*|_temporary|_delta_log|_spark_metadata)/"
 )
-_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)\.txt|(config|meta|metadata|manifest)\.json", re.I)
+_ABOUT_DATA = re.compile(
+    r"(readme|licen[cs]e)\.txt|(config|meta|metadata|manifest|tokenizer\w*)\.json", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _data_files(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _unmarked_parquet(listing: Listing, names: list[str]) -> dict[str, str | None]:
-    """Hive and Athena give Parquet files no extension. pandas reads such a folder all the same."""
+    """Find Parquet files with no extension, which Hive and Athena write and pandas reads."""
     bare = [name for name in names if re.fullmatch(r"[^._][^.]*", posixpath.basename(name))]
     is_parquet = bare and listing.file(bare[0]).read(0, 4) == b"PAR1"
     return dict.fromkeys(bare if is_parquet else (), ".parquet")
@@ -214,7 +216,7 @@ def _drop_strays(
 
 
 def _is_about_data(name: str, main_extension: str | None) -> bool:
-    """Among .txt files, a README.txt is a document like any other."""
+    """Tell a note by its name. Among .txt files, a README.txt is a document like any other."""
     return main_extension != ".txt" and bool(_ABOUT_DATA.fullmatch(posixpath.basename(name)))
 
 
@@ -229,7 +231,7 @@ def _content(name: str, files: list[File], column: str, cache: Cache) -> tuple[s
             f"({some(file.name for file in rows)}). Choose one kind with a glob, or list each "
             "under [[data.sources]]."
         )
-    if any(file.kind in (".txt", ".csv") for file in rows):  # these have no lists
+    if any(file.kind not in id_rows.MOST_DECODED for file in rows):
         return "text", column
     probes = (_probe(file, column, cache) for file in rows)
     holds, found = next((each for each in probes if each[0] != "nothing"), ("text", column))

@@ -26,8 +26,6 @@ from titanlite.data.tokens import RowShard, Shard, check_ids
 from titanlite.log import logger
 
 _SCAN_BYTES = 4 << 20
-# A column of ids is copied if, on average, reading a sample would mean decoding more ids than this.
-MOST_DECODED = {".parquet": 1 << 21, ".arrow": 1 << 21, ".json": 1 << 15, ".jsonl": 1 << 15}
 
 
 @dataclass
@@ -128,7 +126,8 @@ def _scan(file: File, token_dtype: str | None) -> dict[str, Any]:
     if not file.local:
         count = (len(head) - header.offset) // dtype.itemsize
         summary.add(np.frombuffer(head, dtype, count, header.offset), header.dtype)
-        return summary.entry(header) | {"checksum": digest(file.size, file.version)}
+        entry = summary.entry(header)
+        return entry | {"checksum": digest(entry["checksum"], file.size, file.version)}
     if header.index:
         listed = sum(map(len, token_files.document_ends(file, header)))
         header = dataclasses.replace(header, documents=header.documents or listed)
@@ -139,18 +138,20 @@ def _scan(file: File, token_dtype: str | None) -> dict[str, Any]:
 
 def _scan_rows(file: File, column: str, cache: Cache, key: str) -> dict[str, Any]:
     """Write where a file's rows end, and either its entry points or a plain copy of its ids."""
-    summary, tokens, documents = _Summary(), 0, 0
+    summary, tokens, counts = _Summary(), 0, Counts()
     entries = {0: 0}  # from a token's number to the entry point that begins with it
 
     def all_ids(ends: IO[bytes]) -> Iterator[np.ndarray]:
-        nonlocal tokens, documents
+        nonlocal tokens
         for block in id_rows.read_blocks(file, column):
             if block.entry is not None:
                 entries[tokens] = block.entry
             summary.add(block.ids, "<u4")
             lengths = block.lengths[block.lengths > 0]
             ends.write((tokens + lengths.cumsum(dtype="<i8")).tobytes())
-            tokens, documents = tokens + len(block.ids), documents + len(lengths)
+            tokens += len(block.ids)
+            counts.documents += len(lengths)
+            counts.blank += len(block.lengths) - len(lengths)
             yield block.ids
 
     def copy(chunks: Iterable[np.ndarray]) -> str:
@@ -165,13 +166,14 @@ def _scan_rows(file: File, column: str, cache: Cache, key: str) -> dict[str, Any
             for _ in all_ids(ends):
                 pass
             gaps = np.diff([*entries, tokens]).astype(float)
-            if (gaps @ gaps) / 2 > tokens * MOST_DECODED[formats.kind(file)]:
+            if (gaps @ gaps) / 2 > tokens * id_rows.MOST_DECODED[formats.kind(file)]:
                 written = copy(block.ids for block in id_rows.read_blocks(file, column))
             else:
                 with cache.writing(written := f"{key}.entries") as out:
                     out.write(np.array([list(entries), list(entries.values())], "<i8").tobytes())
     sizes = {name: (cache.folder / name).stat().st_size for name in (f"{key}.ends", written)}
-    return summary.entry(Header("<u4", 0, tokens, documents)) | {"files": sizes}
+    header = Header("<u4", 0, tokens, counts.documents, blank=counts.blank)
+    return summary.entry(header) | {"files": sizes}
 
 
 def cached_shard(

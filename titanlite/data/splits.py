@@ -44,6 +44,7 @@ def find_splits(listing: Listing, names: list[str], subset: str | None) -> Split
 
 
 def by_names(names: list[str]) -> Splits:
+    """Divide files by their names. If none is marked as train, the unmarked ones are."""
     splits: Splits = {}
     for match in filter(None, map(_SHARDED.fullmatch, names)):
         splits.setdefault(match[1], []).append(match[0])

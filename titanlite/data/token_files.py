@@ -43,10 +43,12 @@ class Header:
     """The width of a 2-D array, whose rows are documents."""
     index: str = ""
     """The kind of index that lists the documents: "megatron", "dolma" or none."""
+    blank: int = 0
+    """The rows that hold no id."""
 
 
 def read_npy(file: File, head: bytes, token_dtype: str | None) -> Header:
-    """Like every header reader, this gets the file's first HEAD_BYTES and data.token_dtype."""
+    """Read NumPy's header, if any. Every header reader gets the file's first HEAD_BYTES."""
     if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return _headerless(file, head, token_dtype, "dolma" if file.index else "")
     stream, npy = io.BytesIO(head), np.lib.format
@@ -72,6 +74,7 @@ def read_npy(file: File, head: bytes, token_dtype: str | None) -> Header:
 
 
 def read_bin(file: File, head: bytes, token_dtype: str | None) -> Header:
+    """Read Megatron's index or llm.c's header, if the file has either."""
     if file.index:
         return _megatron(file, file.index)
     magic, version, tokens = struct.unpack_from("<3i", head.ljust(12, b"\0"))
@@ -176,7 +179,7 @@ def document_ends(file: File, header: Header) -> Iterator[np.ndarray]:
 
 
 def _megatron_ends(index: File) -> Iterator[np.ndarray]:
-    """A document may have several sequences, and ends where the next document's first begins."""
+    """Add up the sequences' lengths. A document ends where the next one's first sequence begins."""
     _, sequences, starts = _megatron_counts(index)
     lengths_at, starts_at = _MEGATRON_HEADER.size, _MEGATRON_HEADER.size + 12 * sequences
     done = tokens = 0  # the sequences that have been added up, and their sum
@@ -195,7 +198,7 @@ def _megatron_ends(index: File) -> Iterator[np.ndarray]:
 
 
 def _dolma_ends(index: File) -> Iterator[np.ndarray]:
-    """The columns are start, end, id, source and line, with no header."""
+    """Read the second of the columns start, end, id, source and line. There is no header."""
     with gzip.open(index.open(), "rt", encoding="utf-8", newline="") as text:
         ends = (int(row[1]) for row in csv.reader(text) if row)
         while chunk := list(itertools.islice(ends, _CHUNK_ROWS)):
