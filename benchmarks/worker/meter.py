@@ -130,7 +130,9 @@ class Meter(TorchDispatchMode):
         tensors = _tensors(args)
         in_place = sum(name.startswith("in_out") for name in kernel.fn.arg_names)
         moved: float = self._bytes(tensors) + self._bytes(tensors[:in_place])
-        if gigabytes := kernel.inductor_meta.get("kernel_num_gb"):
+        # For a kernel that serves any size, Inductor's count is of the size that it saw first.
+        fixed_size = re.search(r"^ +xnumel = \d", kernel.fn.src, re.MULTILINE)
+        if fixed_size and (gigabytes := kernel.inductor_meta.get("kernel_num_gb")):
             moved = min(moved, gigabytes * 1e9)
         name = kernel.inductor_meta["kernel_name"] + _resources(kernel.launchers[0].cache_hash)
         return Kernel("triton", name, moved)

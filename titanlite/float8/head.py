@@ -51,7 +51,7 @@ class Float8Projection(Projection):
         self._gradient_scale = hidden.new_full((), 1 / GRADIENT_SCALE, dtype=torch.float32)
         super().__init__(hidden, weight, chunk, learns, fuse)
 
-    def _prepare(self, hidden: Tensor, weight: Tensor, chunk: int) -> Any:
+    def _prepare(self, hidden: Tensor, weight: Tensor) -> Any:
         both_ways = self.fuse(_cast_both_ways)
         return both_ways(hidden, False), both_ways(weight, True)
 

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.shims.tensors import large_matmul
+
 # Compiles a function of tensors, or returns it as it is.
 Fuse = Callable[..., Callable[..., Any]]
 
@@ -60,22 +62,21 @@ class Projection:
         self.vocab, self.dtype = len(weight), weight.dtype
         self.learns, self.fuse = learns, fuse
         self.total: Tensor | None = None  # the weight's gradient so far, in float32
-        self._operands: Any = self._prepare(hidden, weight, chunk)
+        self._operands: Any = self._prepare(hidden, weight)
 
-    def _prepare(self, hidden: Tensor, weight: Tensor, chunk: int) -> Any:
-        weight = aligned(weight.to(hidden.dtype))
-        return hidden, weight, hidden.new_empty(chunk, len(weight))
+    def _prepare(self, hidden: Tensor, weight: Tensor) -> Any:
+        return hidden, aligned(weight.to(hidden.dtype))
 
     def logits(self, rows: slice) -> Tensor:
         """Return these tokens' logits. Any columns beyond the vocabulary are padding."""
-        hidden, weight, buffer = self._operands
-        return torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+        hidden, weight = self._operands
+        return large_matmul(hidden[rows], weight.T)
 
     def backproject(self, rows: slice, logits: Tensor, softmax: Softmax, out: Tensor) -> None:
         """Write these tokens' gradient to `out`, and add their share of the weight's gradient."""
-        hidden, weight, _ = self._operands
+        hidden, weight = self._operands
         self.fuse(_overwrite_with_gradient)(logits, softmax, self.vocab)
-        torch.mm(logits, weight, out=out)
+        out.copy_(large_matmul(logits, weight))
         if not self.learns:
             return
         # The first chunk overwrites the total, which spares a pass that fills it with zeros.

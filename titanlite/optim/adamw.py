@@ -30,11 +30,11 @@ def update_rows(
     find_maxima: bool,
 ) -> Tensor | None:
     """Update in float32 arithmetic. On request, return the largest magnitude in each new row."""
-    beta1, beta2, eps, shrink, step_size, correction, divisor, skip = scalars.unbind()
-    gradient = gradient.float() / divisor
+    beta1, beta2, eps, shrink, step_size, correction, scale, skip = scalars.unbind()
+    gradient = gradient.float() * scale
     new_mean = beta1 * mean.float() + (1 - beta1) * gradient
     new_square = beta2 * square.float() + (1 - beta2) * gradient * gradient
-    moved = weight * shrink - step_size * new_mean / (new_square.sqrt() / correction + eps)
+    moved = weight * shrink - step_size * new_mean / (new_square.sqrt() * correction + eps)
     new_weight = torch.where(skip > 0, weight, moved)
     mean.copy_(torch.where(skip > 0, mean, new_mean))
     square.copy_(torch.where(skip > 0, square, new_square))
@@ -108,8 +108,9 @@ class AdamW:
         settings = self.settings
         constants = (settings.beta1, settings.beta2, settings.eps, 1 - lr * decay)
         beta1, beta2, eps, shrink = (step.number.new_full((), each) for each in constants)
-        step_size, correction = lr / (1 - beta1**step.number), (1 - beta2**step.number).sqrt()
-        return torch.stack([beta1, beta2, eps, shrink, step_size, correction, *step[2:]])
+        step_size, correction = lr / (1 - beta1**step.number), (1 - beta2**step.number).rsqrt()
+        scale = step.divisor.reciprocal()
+        return torch.stack([beta1, beta2, eps, shrink, step_size, correction, scale, step.skip])
 
     def _update_one(self, each: Trainable, scalars: Tensor) -> None:
         kernel, width = update_rows, each.weight.numel()

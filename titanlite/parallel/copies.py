@@ -78,6 +78,8 @@ class WorkingCopies:
         self.by_weight: dict[Tensor, Copy] = {}
         self._places: list[tuple[nn.Module, str, Copy]] = []  # a tied weight has two
         for module in model.modules() if policy.sharding is None else ():
+            if module is model.embedding and not policy.shape.tie_embeddings:
+                continue  # a step reads only a few of its rows, and the decoder casts those
             for key, master in module.named_parameters(recurse=False, remove_duplicate=False):
                 early = policy.early_float8_casts and is_float8(module) and key == "weight"
                 if master not in self.by_weight and (early or policy.dtype != "float32"):

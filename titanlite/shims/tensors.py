@@ -69,6 +69,19 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
+def large_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices. On an AMD CPU, oneDNN was measured to be faster than MKL."""
+    large = min(*left.shape, right.shape[1]) >= 256  # oneDNN takes time to prepare a shape
+    if (
+        large
+        and left.is_cpu
+        and left.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
+
+
 def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
     """As DTensor splits: the last pieces are short, or empty."""
     size = -(-tensor.shape[dim] // count)
