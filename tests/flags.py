@@ -1,10 +1,18 @@
 """Short names for flags, so that a case reads as "tp qwen3 rowwise full"."""
 
+import dataclasses
+
 import torch
 from harness import tiny
 
+from titanlite.config import model_shape
+
 _SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
 _SCHEDULE = "--parallelism.pipeline_parallel_schedule"
+_GROUPS = (
+    '{match = "embedding.weight", frozen = true}, {match = "layers.0.attention.qkv.*", frozen = true}, '
+    '{match = "*norm*", weight_decay = 0.5, lr_scale = 2}, {match = "layers.1.*", lr_scale = 0.3}'
+)
 FLAGS = {
     "fsdp": "",
     "ddp": "--parallelism.data_parallel_replicate_degree 2",
@@ -41,6 +49,14 @@ FLAGS = {
     "gather8": "--float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp",
     "head8": "--float8.head",
     "own": "--model.block examples.my_model:SandwichBlock --model.converters examples.my_model:scale_embeddings",
+    "lab": "--model.block lab:LabBlock --training.z_loss 0.01",
+    "groups": f"--optimizer.groups '[{_GROUPS}]'",
+    "lower_frozen": """--optimizer.groups '[{match = "embedding.*", frozen = true}, {match = "layers.[01].*", frozen = true}]'""",
+    "sgd": "--optimizer.name torch.optim:SGD --optimizer.options.momentum 0.9 --optimizer.eps 1e-8 --optimizer.lr 1",
+    "adam": "--optimizer.name torch.optim:Adam",
+    "published": "",  # see shape_of
+    "sometimes": "--model.block lab:SometimesBlock",
+    "odd": "--model.vocab_size 326",
     "muon": "--optimizer.name Muon",
     "moments16": "--optimizer.moment_dtype bfloat16",
 }
@@ -51,6 +67,20 @@ def case(names, *more):
     return tiny(
         "--optimizer.eps 1e-3 --optimizer.lr 1e-2", *(FLAGS[each] for each in names.split()), *more
     )
+
+
+def shape_of(names):
+    """`published` adds what only a Hugging Face model can bring: biases, a window and YaRN."""
+    shape = model_shape(case(names).model)
+    extras = {
+        "out_bias": True,
+        "ffn_bias": True,
+        "qkv_bias": True,
+        "sliding_window": 9,
+        "windowed_layers": (1,),
+    }
+    yarn = {"rope_type": "yarn", "rope_original_length": 16, "rope_attention_factor": 1.2}
+    return dataclasses.replace(shape, **extras, **yarn) if "published" in names else shape
 
 
 def supported(names):

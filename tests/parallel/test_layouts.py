@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from flags import case, supported
+from flags import case, shape_of, supported
 from graphs import interpreted
 
 from titanlite.parallel.spawn import run_ranks
 from titanlite.shims.async_tp import count_fused_calls
-from titanlite.verify.compare import compare, limits
+from titanlite.verify.compare import compare, idle_reference, limits
 from titanlite.verify.measure import measure, plain_config
 
 CPU = torch.device("cpu")
@@ -22,6 +22,8 @@ QUICK = {
         "once accumulate bf16 qwen3",
         "once accumulate tensorwise head8",
         "offload",
+        "lab groups bf16 muon",
+        "lab sgd op",
         "documents every2",
     ],
     2: [
@@ -66,8 +68,13 @@ QUICK = {
             "pp zerobubble rowwise",
             "pp zbv tensorwise gather8",
         ),
-        *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise full"),
+        *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise"),
         *("async tensorwise batch1 gather8", "pp compile op"),
+        *("fsdp lab groups muon", "fsdp lab adam bf16 once accumulate", "ddp lab accumulate"),
+        *("fsdp sometimes accumulate groups", "ddp sometimes bf16 once accumulate"),
+        *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
+        *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
+        *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
     ],
     4: [
         *(
@@ -82,7 +89,7 @@ QUICK = {
             "ddp tp qwen2 offload",
             "tp rowwise op",
         ),
-        *("cp4 documents", "cp uneven", "cp tp qwen3 documents op"),
+        *("tp lab groups adam", "cp4 documents", "cp uneven", "cp tp qwen3 documents op"),
         *(
             "pp accumulate once",
             "pp tp muon",
@@ -100,10 +107,21 @@ PRODUCT = [
 ]
 SLOW = {
     2: [f"{layout} {rest}" for layout in ("fsdp", "tp qwen3") for rest in PRODUCT]
+    + [
+        f"{layout} {model} compile op"
+        for layout in ("fsdp", "cp", "pp", "async")
+        for model in ("lab", "published")
+    ]
+    + [
+        "fsdp lab tensorwise gather8 groups",
+        "pp gpipe tensorwise head8 odd",
+        "tp lab tensorwise head8 odd",
+    ]
     + [f"async {rest}" for rest in PRODUCT if "compile" in rest],
     4: [f"{layout} {rest}" for layout in ("ddp qwen2", "tp") for rest in PRODUCT]
     + [
         "async pp full",
+        "async rowwise op published",
         "async cp tensorwise op",
         "pp interleaved tensorwise gather8 compile op",
         "cp compile op",
@@ -123,7 +141,7 @@ SLOW = {
 def run_cases(names, folder):
     for name in names:
         with interpreted(), count_fused_calls() as fused:
-            found = measure(case(name), dist.get_world_size())
+            found = measure(case(name), dist.get_world_size(), shape_of(name))
         torch.save((found, len(fused)), folder / f"{name}-{dist.get_rank()}")
         dist.barrier()
 
@@ -161,7 +179,8 @@ def test_layout_equals_one_process(size, slow, name):
     config, ranks = case(name), outcomes(size, slow)[name]
     if isinstance(ranks, Exception):
         raise ranks
-    reference = measure(plain_config(config, size, CPU), 1)
+    reference = measure(plain_config(config, size, CPU), 1, shape_of(name))
+    assert idle_reference(reference) is None
     allowed = limits(config, CPU)
     if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):
         allowed["gradients"] = (
@@ -173,3 +192,6 @@ def test_layout_equals_one_process(size, slow, name):
         if not each.passed
     ] == []
     assert all((fused > 0) == ("async" in name) for _, fused in ranks)
+    if name in ("async tensorwise", "async rowwise"):
+        # Each of 2 blocks fuses 8 matmuls in each of 2 steps, and 4 in the validation.
+        assert [fused for _, fused in ranks] == [2 * (2 * 8 + 4)] * 2

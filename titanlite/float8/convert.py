@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from titanlite.float8.recipe import Recipe
 from titanlite.models import Decoder
 from titanlite.models.projection import Fuse
-from titanlite.shims.distributed import allow_float8_over_gloo
 
 
 def apply_float8(model: Decoder, recipe: Recipe, device: torch.device, fuse: Fuse) -> None:
@@ -40,12 +38,10 @@ def is_float8(module: nn.Module) -> bool:
     return hasattr(module, "linear_mm_config")
 
 
-def float8_styles(mesh: DeviceMesh) -> tuple[Any, Any]:
+def float8_styles() -> tuple[Any, Any]:
     """Return the column and row styles of tensor parallelism that gather activations in float8."""
     from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
 
-    if mesh.device_type == "cpu":
-        allow_float8_over_gloo()
     return Float8ColwiseParallel, Float8RowwiseParallel
 
 

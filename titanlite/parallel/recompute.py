@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import traceback
 from torch.utils.checkpoint import (
@@ -20,10 +19,9 @@ from torch.utils.checkpoint import (
 from titanlite.config.roles import Role
 from titanlite.models import Block, Context, Decoder
 from titanlite.parallel.policy import Policy
-from titanlite.shims.compiler import COSTLY_OPS
+from titanlite.shims.compiler import COSTLY_OPS, MATMULS
 
 BlockForward = Callable[[Block, Tensor, Context], Any]
-_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 _MARK = "recomputed_by_titanlite"
 
 
@@ -61,7 +59,7 @@ def _marking(kind: type[nn.Module]) -> type:
 
 def _choose(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     marked = _MARK in traceback.get_current_meta().get("custom", ())
-    kept = op in COSTLY_OPS or (op in _MATMULS and not marked)
+    kept = op in COSTLY_OPS or (op in MATMULS and not marked)
     return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 

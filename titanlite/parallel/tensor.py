@@ -22,6 +22,7 @@ from titanlite.float8.convert import float8_styles, is_float8
 from titanlite.models import Decoder
 from titanlite.models.head import Head
 from titanlite.parallel.policy import Policy
+from titanlite.shims.distributed import allow_float8_over_gloo
 from titanlite.shims.tensors import own_parameter
 
 
@@ -54,19 +55,18 @@ def _distributed(parameter: Tensor, mesh: DeviceMesh, dim: int | None) -> nn.Par
 
 def _split_linear(layer: nn.Module, mesh: DeviceMesh, policy: Policy, *, by_rows: bool) -> None:
     recipe = policy.float8 if is_float8(layer) else None
+    if recipe and mesh.device_type == "cpu":
+        allow_float8_over_gloo()
+    if recipe and policy.async_tp and not recipe.tensorwise:
+        from titanlite.float8.overlapped import overlap_collectives
+
+        return overlap_collectives(layer, mesh, recipe.name, by_rows=by_rows)
     columns, rows = ColwiseParallel, RowwiseParallel
     if recipe and recipe.tensorwise:
-        columns, rows = float8_styles(mesh)
+        columns, rows = float8_styles()
     trainable = {key: each.requires_grad for key, each in layer.named_parameters()}
-    # A rowwise matmul gives bfloat16. Async TP fuses it only if the widening follows the reduction.
-    narrowed = by_rows and policy.async_tp and policy.dtype == "float32"
-    narrowed = narrowed and recipe is not None and not recipe.tensorwise
-    if narrowed:
-        layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
     style = rows(output_layouts=Shard(0)) if by_rows else columns(input_layouts=Shard(0))
     parallelize_module(layer, mesh, style, src_data_rank=None)
-    if narrowed:
-        layer.register_forward_hook(lambda _, inputs, output: output.float())
     for key, parameter in layer.named_parameters():
         parameter.requires_grad_(trainable[key])  # torch's styles thaw what was frozen
 

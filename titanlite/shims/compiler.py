@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 
+MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten._scaled_mm.default}
 # What selective checkpointing saves besides matmuls: attention, collectives, and float8's tiny maxima.
 COSTLY_OPS = {
     aten._scaled_dot_product_cudnn_attention.default,

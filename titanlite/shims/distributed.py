@@ -54,3 +54,17 @@ def allow_float8_over_gloo() -> torch.library.Library:
 def all_to_all(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Along dim 0, in the only form that is both differentiable and compilable."""
     return collectives.all_to_all_single_autograd(tensor.contiguous(), None, None, mesh)
+
+
+# torch keeps the collectives that the compiler can trace in a private module.
+def gather_rows(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    return collectives.all_gather_tensor(tensor.contiguous(), 0, mesh)
+
+
+def scatter_rows(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Sum a tensor over the ranks, and return this rank's rows of the sum."""
+    return collectives.reduce_scatter_tensor(tensor, "sum", 0, mesh)
+
+
+def maximum(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    return collectives.all_reduce(tensor, "max", mesh)
