@@ -85,6 +85,37 @@ def test_a_signal_unwinds_a_command_and_a_repeat_does_not_break_the_clean_up(com
     assert signal.getsignal(number) is handler
 
 
+def test_a_signal_at_any_line_of_a_failing_command_ends_it_without_a_traceback(command):
+    """When a rank dies, the others get an error and the launcher's SIGTERM at the same moment."""
+    statuses, unhandled = [], signal.getsignal(signal.SIGTERM)
+    for point in range(200):
+        lines = []
+
+        def trace(frame, event, argument):
+            if signal.getsignal(signal.SIGTERM) is not unhandled:
+                lines.append(event)  # noqa: B023
+                if len(lines) == point + 1:  # noqa: B023
+                    signal.raise_signal(signal.SIGTERM)
+            return trace if "titanlite/cli" in frame.f_code.co_filename else None
+
+        def body():
+            frame = sys._getframe()
+            while frame := frame.f_back:
+                frame.f_trace = trace if "titanlite/cli" in frame.f_code.co_filename else None
+            sys.settrace(trace)
+            raise RunError("Lost contact.")
+
+        try:
+            status, said = command(body)
+        finally:
+            sys.settrace(None)
+        assert said.count("\n") == 1 and signal.getsignal(signal.SIGTERM) is unhandled
+        statuses.append(status)
+        if len(lines) <= point:
+            break
+    assert set(statuses) == {128 + signal.SIGTERM, 1} and 10 < len(statuses) < 200
+
+
 def test_a_signal_that_strikes_in_a_finalizer_is_not_lost(command):
     class Finalized:
         def __del__(self):
@@ -105,10 +136,11 @@ def test_a_signal_ends_a_command_that_is_stuck_in_a_library():
         import ctypes, threading
         interrupts.GRACE_SECONDS = 0.1
         mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
-        with reporting_failures():
+        def stuck():
             libc.pthread_mutex_lock(mutex)
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
             libc.pthread_mutex_lock(mutex)
+        run_command(stuck)
     """)
     assert done.returncode == 128 + signal.SIGTERM and "Traceback" not in done.stderr
 
@@ -117,9 +149,10 @@ def test_libraries_warnings_and_tracebacks_show_no_password():
     done = python("""
         import logging
         url = "http://me:" + "MADE" + "UP@127.0.0.1/a"
-        with reporting_failures():
+        def fail():
             logging.getLogger("library").warning("Retrying %s", url)
             raise ValueError(url)
+        run_command(fail)
     """)
     assert done.stderr.count("http://***@127.0.0.1/a") == 2 and "MADEUP" not in done.stderr
 

@@ -1,23 +1,23 @@
 """Implements the `titanlite` command. Each subcommand is a module here with a `main(argv)`.
 
-Every subcommand runs inside `reporting_failures`, which turns bad input, failures of the operating
+Every subcommand runs inside `run_command`, which turns bad input, failures of the operating
 system and signals into one line of text and an exit status. Only a bug gives a traceback.
 """
 
 import argparse
-import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from titanlite.cli.interrupts import exiting_on_signals
+from titanlite.cli.interrupts import run_interruptibly
 from titanlite.errors import ConfigError, RunError, did_you_mean, from_os_error
 from titanlite.log import Console, discard_output, logger, rank_logs, start_logging
+from titanlite.run.stopping import handling_signals
 from titanlite.shims.noise import silence_libraries
 
 if TYPE_CHECKING:  # it is slow to import, and a Ctrl-C before `main` starts prints a traceback
@@ -41,44 +41,45 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # TOML and samples are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     start_logging(to_stdout=command == "train")
-    with reporting_failures():
-        if command in ("-h", "--help"):
-            lines = (f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
-            return print("usage: titanlite COMMAND [--help]\n", *lines, sep="\n")
-        if command not in COMMANDS:
-            nearest = did_you_mean(command, COMMANDS)
-            raise ConfigError(f'"{command}" is not a command.{nearest} See titanlite --help.')
-        silence_libraries()
-        importlib.import_module(f"titanlite.cli.{command}").main(rest)
+    run_command(lambda: _dispatch(command, rest))
 
 
-@contextlib.contextmanager
-def reporting_failures() -> Iterator[None]:
-    """Exit with a message, in place of a traceback, when the block fails through no bug of ours."""
+def _dispatch(command: str, argv: list[str]) -> None:
+    if command in ("-h", "--help"):
+        lines = (f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+        return print("usage: titanlite COMMAND [--help]\n", *lines, sep="\n")
+    if command not in COMMANDS:
+        nearest = did_you_mean(command, COMMANDS)
+        raise ConfigError(f'"{command}" is not a command.{nearest} See titanlite --help.')
+    silence_libraries()
+    importlib.import_module(f"titanlite.cli.{command}").main(argv)
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Call the command. If it fails through no bug, exit with a message and no traceback."""
     if not isinstance(sys.stderr, Console):  # libraries' warnings and tracebacks quote URLs too
         sys.stderr = Console(sys.stderr)
     try:
-        with exiting_on_signals():
-            try:
-                yield
-            finally:
-                sys.stdout.flush()  # if it is broken, that shows here and not at exit
+        run_interruptibly(command)
+        sys.stdout.flush()  # if it is broken, that shows here and not at exit
     except (ConfigError, RunError) as error:
         report(error)
     except BrokenPipeError:  # as in `titanlite config | head`, which needs no message
         discard_output(sys.stdout)
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        Console(sys.stdout).flush()
         report(from_os_error(error))
     except MemoryError:
         report(RunError("This host has run out of memory."))
+    finally:
+        Console(sys.stdout).flush()
 
 
 def report(error: ConfigError | RunError) -> None:
     """Print the error, and exit with its status."""
-    if not rank_logs():
-        time.sleep(2)  # most errors strike every rank: let one say so, and torchrun end the rest
+    if not rank_logs():  # most errors strike every rank: let one say so, and torchrun end the rest
+        with handling_signals(lambda number, frame: os._exit(128 + number)):
+            time.sleep(2)
     start_logging(to_stdout=False)
     logger.error("%s", error)
     if "TORCHELASTIC_RUN_ID" in os.environ:

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from titanlite.log import logger
@@ -26,15 +26,16 @@ class Interrupted(KeyboardInterrupt):
     """Unwinds a command. As a KeyboardInterrupt, it passes through libraries' error handlers."""
 
 
-@contextlib.contextmanager
-def exiting_on_signals() -> Iterator[None]:
-    """Unwind the block when a signal comes, and then exit with 128 plus the signal's number."""
+def run_interruptibly(command: Callable[[], object]) -> None:
+    """Call the command. If a signal comes, unwind it and exit with 128 plus the signal's number.
+
+    This is no context manager, because a signal that struck as one is left would escape from it.
+    """
     if threading.current_thread() is not threading.main_thread():
-        yield
+        command()
         return
     received: list[int] = []
-    ended, report_unraisable = threading.Event(), sys.unraisablehook
-    pid = os.getpid()
+    pid, running, report_unraisable = os.getpid(), False, sys.unraisablehook
 
     def interrupt(number: int, frame: object) -> None:
         # A user who presses Ctrl-C again will not wait, and a forked worker has nothing to unwind.
@@ -42,7 +43,8 @@ def exiting_on_signals() -> Iterator[None]:
             os._exit(128 + number)
         if not received:  # schedulers repeat their signals, which must not break the clean-up
             received.append(number)
-            raise Interrupted
+            if running:
+                raise Interrupted
 
     def raise_again(unraisable: Any) -> None:
         """Python drops an exception that arises in a finalizer, so send the signal once more."""
@@ -50,29 +52,33 @@ def exiting_on_signals() -> Iterator[None]:
             return report_unraisable(unraisable)
         threading.Timer(0.05, os.kill, (pid, received.pop())).start()
 
-    sys.unraisablehook = raise_again
-    try:
-        with _deadline_after_signal(interrupt, ended), handling_signals(interrupt):
-            yield
-    except BaseException:
-        if not received:  # otherwise it is our exception, or what a library has made of it
-            raise
-    finally:
-        ended.set()
-        sys.unraisablehook = report_unraisable
+    with _deadline_after_signal(interrupt), handling_signals(interrupt):
+        sys.unraisablehook = raise_again
+        try:
+            try:
+                running = True
+                if not received:
+                    command()
+            finally:
+                running = False
+        except BaseException:
+            if not received:  # otherwise it is our exception, or what a library has made of it
+                raise
+        finally:
+            sys.unraisablehook = report_unraisable
     if received:
         logger.warning("Stopped by %s.", signal.Signals(received[0]).name)
         sys.exit(128 + received[0])
 
 
 @contextlib.contextmanager
-def _deadline_after_signal(handler: object, ended: threading.Event) -> Iterator[None]:
+def _deadline_after_signal(handler: object) -> Iterator[None]:
     """End the process by force if it is still in the block some seconds after a signal.
 
     Python cannot run the handler while the main thread waits in a library, for other ranks say. It
     does write each signal's number to a pipe at once, and a thread reads that.
     """
-    reading, writing = os.pipe()
+    (reading, writing), ended = os.pipe(), threading.Event()
     os.set_blocking(writing, False)
 
     def watch() -> None:
@@ -90,5 +96,6 @@ def _deadline_after_signal(handler: object, ended: threading.Event) -> Iterator[
     try:
         yield
     finally:
+        ended.set()
         signal.set_wakeup_fd(before)
         os.close(writing)

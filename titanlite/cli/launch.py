@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 
-from titanlite.cli import command_parser, reporting_failures
+from titanlite.cli import command_parser, run_command
 from titanlite.errors import ConfigError, RunError
 from titanlite.log import logger, start_logging
 from titanlite.run.stopping import heeded_signals
@@ -86,5 +86,4 @@ def _rendezvous(hosts: int) -> list[str]:
 
 if __name__ == "__main__":
     start_logging(to_stdout=False)
-    with reporting_failures():
-        launch(sys.argv[1:])
+    run_command(lambda: launch(sys.argv[1:]))
