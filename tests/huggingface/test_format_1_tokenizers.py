@@ -75,6 +75,13 @@ def test_a_token_folder_opens_and_cached_tokens_are_not_reused(run, log):
     assert ids_of(open_data(text, tokenizer, vocab_size=300)) == expected
 
 
+def test_a_checkpoint_is_scored_with_its_ids_when_its_tokenizer_is_named(capsys):
+    flags = "--validation.dataset docs.jsonl --model.tokenizer_path pieces"
+    printed = command(capsys, "evaluate", "scratch", *flags.split())
+    assert printed.endswith(f"tokens: {len(old_ids('scratch')) - 1}\n")
+    assert len(packing.pack(load_tokenizer("pieces"), DOCS)) != len(old_ids("scratch"))
+
+
 def test_a_new_run_from_an_old_checkpoint_keeps_the_ids_that_the_model_learnt():
     flags = RUNS["warm"]["flags"], "--checkpoint.initial_load_path warm --training.steps 1"
     with trained(load_config(words(*flags, "--job.dump_folder new"))) as trainer:

@@ -217,7 +217,7 @@ def mirror(folder, tmp_path, monkeypatch):
             self.send_header("Content-Length", len(body))
             if found:
                 self.send_header("ETag", f"{abs(hash(body)):x}")
-                self.send_header("X-Repo-Commit", "a" * 40)
+                self.send_header("X-Repo-Commit", f"{abs(hash(folder)):040x}")
             self.end_headers()
             if self.command == "GET":
                 server.sent.append(name)

@@ -103,6 +103,7 @@ def test_rope_may_be_changed(folder, tmp_path):
         ({"rope_scaling": "linear"}, "rope_scaling"),
         ({"rope_scaling": {"full_attention": {}, "sliding_attention": None}}, "between layers"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"hidden_size": 10**30}, "The limit is 1,000,000"),
         ({"head_dim": 7}, "head_dim = 7"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor: field required"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),

@@ -101,6 +101,13 @@ def test_only_what_the_run_changed_is_changed(tmp_path, kind, flags, changed):
     )
 
 
+def test_a_longer_context_outlives_a_later_run_on_short_sequences(tmp_path):
+    publish(source := tmp_path / "source", "llama2")
+    continued(source, tmp_path / "long", "--training.seq_len 300")
+    out = continued(tmp_path / "long", tmp_path / "short")
+    assert AutoConfig.from_pretrained(out).max_position_embeddings == 300
+
+
 def larger_tokenizer(source, folder, count=70):
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.add_tokens(["café", *(f"<new{n}>" for n in range(count))])
@@ -154,6 +161,8 @@ def test_refusals_about_the_vocabulary_give_advice_that_works(tmp_path):
     edit_json(larger / "tokenizer.json", **table)
     with pytest.raises(ConfigError, match="gives other ids"):
         size()
+    (source / "tokenizer_config.json").write_text("{")  # naming another is the way out of this
+    assert size() == 331
 
 
 def test_dynamic_rope_is_refused_only_past_the_models_length(tmp_path):

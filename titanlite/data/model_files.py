@@ -8,7 +8,7 @@ import json
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar
 
 from filelock import FileLock
 
@@ -117,6 +117,9 @@ class UrlFolder(Folder):
 class HubFolder(Folder):
     """The main branch of a model on the Hub, or its cached copy if the Hub cannot be reached."""
 
+    # A launch opens a model several times, and a mirror's answers are not in the Hub's cache.
+    _missing: ClassVar[set[tuple[str, str]]] = set()  # by commit, which never changes
+
     def __init__(self, location: str, what: str) -> None:
         from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
@@ -143,6 +146,8 @@ class HubFolder(Folder):
     def path(self, name: str) -> Path | None:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+        if (self._commit, name) in self._missing:
+            return None
         if self._commit or not self._online:
             cached = try_to_load_from_cache(self.location, name, revision=self._commit)
             if cached is not None or not self._online:  # the cache also knows what is missing
@@ -152,9 +157,11 @@ class HubFolder(Folder):
                 path = Path(str(hf_hub_download(self.location, name)))
             except Exception as error:
                 # Only the Hub's own word counts: without one of its files, a tokenizer is another.
-                if _means_no_such_file(error):
-                    return None
-                raise
+                if not _means_no_such_file(error):
+                    raise
+                if self._commit:
+                    self._missing.add((self._commit, name))
+                return None
         if self._commit and self._commit not in path.parts:
             raise ConfigError(f"{self} changed on the Hub while it was being read. Start again.")
         return path

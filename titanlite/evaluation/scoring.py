@@ -4,7 +4,7 @@ import torch
 
 from titanlite.build import build_engine
 from titanlite.config import Config
-from titanlite.data import HeldOut, open_validation
+from titanlite.data import HeldOut, load_tokenizer, open_validation
 from titanlite.data.sources import validation_source
 from titanlite.errors import ConfigError
 from titanlite.huggingface.adoption import adopt
@@ -29,6 +29,10 @@ def score(runner: Runner, data: HeldOut) -> tuple[float, int]:
 def evaluate(config: Config, model: Pretrained) -> tuple[float, int] | None:
     """Build a trained model without an optimizer, and return its score on rank 0."""
     config = config.replace({"validation.enable": True})
+    named, learnt = config.model.tokenizer_path, model.tokenizer_fingerprint
+    if named and learnt and load_tokenizer(named, learnt).fingerprint == learnt:
+        # It names the files that the run learnt, which are to be read by the run's rule.
+        config = config.replace({"model.tokenizer_path": model.tokenizer_path or named})
     source = validation_source(config)
     config, shape = adopt(config, model, scoring=[source.path] if source else [])
     matching_model(model, config.model, shape)

@@ -150,9 +150,8 @@ def _nearest_preset(shape: Shape) -> dict[str, str]:
 def _checked_tokenizer(path: str, pretrained: Pretrained) -> Tokenizer:
     """Load the tokenizer, which must be the model's own, or that with more tokens."""
     tokenizer = pretrained.read_tokenizer(path)
-    if pretrained.tokenizer_path in (None, path):
+    if path == pretrained.tokenizer_path or (own := pretrained.own_tokenizer) is None:
         return tokenizer
-    own = pretrained.tokenizer()
     # Libraries spell an unknown token differently, so the test text is to have none.
     text = "".join(each for each in PROBE if f"e{each}e" in own.decode(own.encode(f"e{each}e")))
     ids, own_ids = tokenizer.encode(text or PROBE), own.encode(text or PROBE)

@@ -5,18 +5,19 @@ tests hold the two to the same logits.
 """
 
 import json
+import math
 import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from titanlite.config import Shape
+from titanlite.config.limits import LIMITS
 from titanlite.errors import ConfigError, either
 from titanlite.models.rope import yarn_attention_factor
 
 Table = dict[str, Any]
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-MAX_LAYERS = 10_000
 _Id = Annotated[int, Field(ge=-1, lt=2**31)]
 _Factor = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 
@@ -39,11 +40,11 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Sizes(BaseModel):
+class _Sizes(BaseModel, allow_inf_nan=False):
     """The keys that every class has. A field's name is ours, and its alias is transformers'."""
 
     dim: PositiveInt = Field(alias="hidden_size")
-    n_layers: PositiveInt = Field(alias="num_hidden_layers", le=MAX_LAYERS)
+    n_layers: PositiveInt = Field(alias="num_hidden_layers")
     n_heads: PositiveInt = Field(alias="num_attention_heads")
     n_kv_heads: PositiveInt | None = Field(None, alias="num_key_value_heads")
     head_dim: PositiveInt | None = None
@@ -135,6 +136,11 @@ def shape_from_json(table: Table, where: str) -> Shape:
         keys |= _scaling_keys(table, keys["rope_original_length"])
     except ValidationError as error:
         raise _invalid(error, where) from None
+    for key, field in _Sizes.model_fields.items():
+        if (keys[key] or 0) > (most := LIMITS.get(f"model.{key}", math.inf)):
+            raise ConfigError(
+                f"{where} has {field.alias or key} = {keys[key]}. The limit is {most:,}."
+            )
     keys["n_kv_heads"] = keys["n_kv_heads"] or keys["n_heads"]
     keys["head_dim"] = keys["head_dim"] or keys["dim"] // keys["n_heads"]
     if keys["n_heads"] % keys["n_kv_heads"]:
@@ -271,7 +277,7 @@ def shape_to_json(shape: Shape) -> Table:
 
 def context_length(table: Table) -> int:
     key = "max_position_embeddings"
-    return table.get(key) or _DEFAULTS[table["model_type"]][key]
+    return int(table.get(key) or _DEFAULTS[table["model_type"]][key])
 
 
 def unsupported_fields(shape: Shape) -> list[str]:

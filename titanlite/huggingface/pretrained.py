@@ -101,6 +101,15 @@ class Pretrained:
         keeps_ids = self.resumed or path == self.tokenizer_path
         return load_tokenizer(path, self.tokenizer_fingerprint if keeps_ids else None)
 
+    @functools.cached_property
+    def own_tokenizer(self) -> Tokenizer | None:
+        """Its tokenizer, to compare another with, if it has one that can be read."""
+        try:
+            return self.read_tokenizer(self.tokenizer_path) if self.tokenizer_path else None
+        except ConfigError as error:  # which may be why the user named another
+            logger.warning("The named tokenizer is not compared with the model's own. %s", error)
+            return None
+
     def tokenizer(self, instead: str | None = None) -> Tokenizer:
         """Return the model's tokenizer, or the one that --tokenizer names."""
         if not (path := instead or self.tokenizer_path):

@@ -24,9 +24,11 @@ _ROPE_KEYS = {"rope_theta", "rope_scaling"}
 def source_files(origin: Pretrained, tokenizer: Tokenizer) -> Files:
     """Return what a model that goes on from `origin` with this tokenizer keeps of it."""
     files = dict(origin.source_files)
-    if origin.resumed or not origin.tokenizer_path:
+    if origin.config and CONFIG in files:  # a later run on shorter sequences keeps this length
+        table = parse_json(files[CONFIG], CONFIG)
+        files[CONFIG] = dump_json(_long_enough(table, origin.config.training.seq_len))
+    if origin.resumed or (own := origin.own_tokenizer) is None:
         return files
-    own = origin.tokenizer()
     if own.files != tokenizer.files:
         files |= chat_templates(own)  # in case the new tokenizer has none
     if own.eos_id != tokenizer.eos_id:  # the model now learns to end its text with another token
