@@ -4,6 +4,7 @@ import base64
 import http.server
 import json
 import re
+import shutil
 import threading
 import zipfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data_helpers import all_tokens, corpus, documents, held_out_rows, jsonl, packed, run, write
+from harness import TINY, metrics, titanlite
 from s3_server import SECRET, s3  # noqa: F401
 
 from titanlite import storage
@@ -26,10 +28,6 @@ RAW = "--data.token_dtype uint16 --training.dataset"
 def bucket(s3, monkeypatch):  # noqa: F811
     monkeypatch.setattr(tokens, "_SAMPLE_RUN_TOKENS", 8)  # as if the files were large
     return s3
-
-
-def is_read(request):
-    return bool(request.range)
 
 
 def batches(*flags, steps=2):
@@ -202,3 +200,21 @@ def test_a_password_or_a_signature_is_used_and_never_shown(tmp_path, log):
             assert np.array_equal(found, expected)
             assert "hunter2" not in str([state, data.table(), caught.value, log.text, stored])
         server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_run_resumes_from_a_failing_bucket_with_the_losses_of_the_local_files(bucket, tmp_path):
+    prefix = HERE / "other_trainers" / "megatron_sentences"
+    for extension in (".bin", ".idx"):
+        bucket.filesystem.put_file(f"{prefix}{extension}", f"{bucket.url}/train{extension}")
+    flags = "train", TINY, "--model.document_masking --checkpoint.enable --checkpoint.interval 2"
+    flags += "--job.dump_folder", tmp_path, "--training.dataset"
+    titanlite(*flags, prefix)
+    expected = metrics(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoint" / "step-4")
+    bucket.fail(2, when=lambda request: bool(request.range))
+    said = titanlite(*flags, bucket.url).stdout
+    assert re.findall(r"step: +(\d+) +loss", said) == ["3", "4"] and "Retry 1 of 8" in said
+    assert metrics(tmp_path) == expected
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(SECRET.encode() in each for each in [said.encode(), *written])
