@@ -110,9 +110,9 @@ def tokenizing(folder: Path) -> None:
             rounds.append([library, timed(partial(opened, small, tokenizer))])
             shutil.rmtree(folder / "cache")
         library, ours = np.min(rounds, axis=0)
-        (clock, cpu), kind = library / ours, type(tokenizer).__name__.removesuffix("Tokenizer")
+        (clock, cpu), kind = library / ours, Path(path).name
         print(
-            f"  {kind:14}{len(text) / ours[0] / 1e6:5.1f} MB/s, "
+            f"  {kind:16}{len(text) / ours[0] / 1e6:5.1f} MB/s, "
             f"{clock:.0%} of its speed ({cpu:.0%} by CPU)"
         )
     once, tenfold = peak_megabytes(small, gpt2), peak_megabytes(large, gpt2)
