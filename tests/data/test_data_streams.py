@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data_helpers import (
+    all_tokens,
     corpus,
     documents,
     held_out_rows,
@@ -295,3 +296,12 @@ def test_a_run_on_a_failing_stream_resumes_on_two_ranks_with_the_same_losses(hub
         and next(hub.faults, "used") == "used"
     )
     assert metrics(tmp_path / "run") == pytest.approx(expected, rel=1e-5)
+
+
+def test_token_files_on_the_hub_are_read_from_a_url(hub):
+    ids = np.arange(1, 300, dtype="<u2")
+    repo = hub.publish("example/ids", {"train.bin": ids.tobytes(), "val.bin": ids[:9].tobytes()})
+    with pytest.raises(ConfigError):
+        corpus("--training.dataset", repo)
+    data = corpus("--data.token_dtype uint16 --training.dataset", f"hf://datasets/{repo}")
+    assert all_tokens(data) == ids.tolist()
