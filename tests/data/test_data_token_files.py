@@ -15,9 +15,10 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from data_helpers import corpus, jsonl, mixture, packed, run, tokens_of, write
+from harness import tiny
 
 from titanlite.config.shapes import IGNORE
-from titanlite.data import id_rows, progress, shards, token_files, tokens
+from titanlite.data import id_rows, progress, shards, sources, token_files, tokens
 from titanlite.errors import ConfigError, RunError
 
 FIXTURES = Path(__file__).parent / "other_trainers"
@@ -223,6 +224,15 @@ def test_token_files_of_any_integer_type_are_joined_in_order(tmp_path):
         np.save(tmp_path / f"{i}.npy", np.arange(10 * i, 10 * i + 10).astype(dtype))
     np.save(tmp_path / "3_empty.npy", np.array([], "u2"))
     assert tokens_of(tmp_path) == list(range(60))
+
+
+def test_ids_need_no_tokenizer_and_text_does(dataset):
+    path = str(dataset("beside-text")[-1])
+    assert not sources.are_token_ids([path], tiny()) and not sources.are_token_ids(["c4"], tiny())
+    assert sources.are_token_ids([path], tiny("--data.text_column input_ids"))
+    assert sources.are_token_ids(
+        [path], tiny("--validation.text_column input_ids --validation.dataset", Path(path))
+    )
 
 
 def test_a_header_outranks_token_dtype_and_says_so(dataset, log):

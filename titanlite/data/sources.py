@@ -112,13 +112,17 @@ def is_streamed(source: Source) -> bool:
 
 def are_token_ids(paths: list[str], config: Config) -> bool:
     """Tell whether these datasets of a config can all be read without a tokenizer."""
-    named = {each.path: each for each in config.data.sources}
+    data, validation = config.data, config.validation
+    mixed = {each.path: each for each in data.sources}
     for path in paths:
-        source = named.get(path) or Source(path=path)
-        source = _expand(source, None, "training", config.data.text_column)
-        if is_streamed(source):
+        is_held_out = path in (validation.dataset, validation.dataset_path)
+        keys = validation if is_held_out else mixed.get(path, data)
+        column = keys.text_column or data.text_column
+        source = Source(path=path, subset=keys.subset, split=keys.split, text_column=column)
+        if is_streamed(source) or path in _PRESETS:
             return False
-        if files_of(source, "train", config).holds not in ("token files", "id rows"):
+        selection = files_of(source, "validation" if is_held_out else "train", config)
+        if selection.holds not in ("token files", "id rows"):
             return False
     return True
 
