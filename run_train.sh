@@ -12,4 +12,5 @@ TITANLITE_LAUNCH_TIME=$(date +%s)  # training.time_limit_minutes counts from her
 export TITANLITE_LAUNCH_TIME
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/setup.sh"
 use_environment
-exec "$PYTHON" -m titanlite.cli.launch --job.config_file "${CONFIG_FILE:-$ROOT/train_configs/debug_model.toml}" "$@"
+config=${CONFIG_FILE:-$ROOT/train_configs/debug_model.toml}
+exec "$PYTHON" -m titanlite.cli.launch --job.config_file "$config" "$@"

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# From the repository's root: CONFIG_FILE=train_configs/llama3_70b.toml sbatch --nodes 32 scripts/train.slurm [flags]
-# Before its time is up, or when it is pre-empted, the job saves and returns to the queue. scancel ends it for good.
+# Runs a job on a Slurm cluster. Submit it from the repository's root:
+#   CONFIG_FILE=train_configs/llama3_70b.toml sbatch --nodes 32 scripts/train.slurm [flags]
+# Before its time is up, or when it is pre-empted, the job saves and returns to the queue.
+# scancel ends it for good.
 #SBATCH --job-name=titanlite
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -26,7 +28,8 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 wait "$step" || status=$?
 
-# Pre-emption may signal the step alone. A job that was cancelled, or that Slurm has requeued, is no longer running.
+# Pre-emption may signal the step alone. A job that was cancelled, or that Slurm has requeued, is
+# no longer running.
 job=$(scontrol show job "$SLURM_JOB_ID")
 if [[ $job == *JobState=RUNNING* ]] && { $warned || [[ $job == *PreemptTime=[0-9]* ]]; }; then
     echo "Returning job $SLURM_JOB_ID to the queue."

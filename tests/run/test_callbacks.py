@@ -284,9 +284,14 @@ def signal_on_one_rank(folder, rank):
 @pytest.mark.parametrize(
     "axes",
     [
-        ["data_parallel_shard", "pipeline_parallel"],
+        ["pipeline_parallel"],
         pytest.param(
-            ["tensor_parallel", "context_parallel", "data_parallel_replicate"],
+            [
+                "data_parallel_shard",
+                "tensor_parallel",
+                "context_parallel",
+                "data_parallel_replicate",
+            ],
             marks=pytest.mark.slow,
         ),
     ],

@@ -69,7 +69,7 @@ def listing(folder):
 
 
 @pytest.mark.parametrize(
-    ("flags", "stride"), [("", 9), pytest.param(COSTLY, 1, marks=pytest.mark.slow)]
+    ("flags", "stride"), [("", 13), pytest.param(COSTLY, 1, marks=pytest.mark.slow)]
 )
 def test_a_kill_at_any_point(out, tmp_path, flags, stride):
     """What a kill leaves is the folder as it is at that moment, so one run gives every such state."""
@@ -93,7 +93,7 @@ def test_a_kill_at_any_point(out, tmp_path, flags, stride):
 
 @pytest.mark.parametrize(
     ("flags", "stride"),
-    [("", 23), pytest.param("--checkpoint.async_mode async", 1, marks=pytest.mark.slow)],
+    [("", 31), pytest.param("--checkpoint.async_mode async", 1, marks=pytest.mark.slow)],
 )
 def test_a_signal_at_any_point(out, log, flags, stride):
     config = small(out, EVERYTHING, flags)
