@@ -310,10 +310,11 @@ def test_the_embedding_grows_alike_in_any_layout(tmp_path, from_checkpoint):
         first_loss(source, tokens, "--checkpoint.enable --optimizer.lr 0")
         source = tmp_path / "run"
     mean = model.lm_head.weight.mean(0)
-    model.resize_token_embeddings(331, mean_resizing=False).weight.data[320:] = mean
-    layouts = [
-        f"{each} --model.vocab_size 331" for each in ("", TP, PP + TP + "--model.no-tie_embeddings")
-    ]
+    model.resize_token_embeddings(336, mean_resizing=False).weight.data[320:] = mean
+    larger = shutil.copytree(tmp_path / "model", tmp_path / "larger")
+    edit_json(larger / "tokenizer_config.json", extra_special_tokens=[f"<{n}>" for n in range(74)])
+    layouts = ["", TP, PP + TP + "--model.no-tie_embeddings"]
+    layouts = [f"{each} --model.tokenizer_path {larger}" for each in layouts]
     for index, (loss, _, _) in enumerate(
         run_ranks(4, in_layouts, source, tokens, tmp_path, layouts)[0]
     ):

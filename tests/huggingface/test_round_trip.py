@@ -127,12 +127,12 @@ def test_a_grown_tokenizer_grows_the_embedding(tmp_path, log, kind, from_checkpo
         shutil.rmtree(tmp_path / "run-out", ignore_errors=True)
         flags = "--training.steps", steps, "--model.tokenizer_path", larger
         out = continued(source, tmp_path / "run", *flags)
-    assert log.text.count("The embedding grows from 320 to 331 rows") == 1
+    assert log.text.count("The embedding grows from 320 to 336 rows") == 1
     grown = load_reference(out)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         old, new = model.state_dict()[name], grown.state_dict()[name]
         assert torch.equal(new[:320], old)
-        torch.testing.assert_close(new[320:], old.mean(0).expand(11, -1))
+        torch.testing.assert_close(new[320:], old.mean(0).expand(16, -1))
     exported = AutoTokenizer.from_pretrained(out)
     assert (exported.get_vocab(), exported.chat_template) == (tokenizer.get_vocab(), TEMPLATES)
     assert grown.generation_config.eos_token_id == [256, 257, 330]
@@ -149,7 +149,7 @@ def test_refusals_about_the_vocabulary_give_advice_that_works(tmp_path):
     with pytest.raises(ConfigError, match="Set it to at least 331, or remove it"):
         size("--model.vocab_size 320")
     assert (size(), size("--model.vocab_size 331"), size("--model.vocab_size 384")) == (
-        331,
+        336,
         331,
         384,
     )
@@ -162,7 +162,7 @@ def test_refusals_about_the_vocabulary_give_advice_that_works(tmp_path):
     with pytest.raises(ConfigError, match="gives other ids"):
         size()
     (source / "tokenizer_config.json").write_text("{")  # naming another is the way out of this
-    assert size() == 331
+    assert size() == 336
 
 
 def test_dynamic_rope_is_refused_only_past_the_models_length(tmp_path):

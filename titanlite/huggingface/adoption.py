@@ -26,6 +26,8 @@ _STRUCTURE = (
 )
 # Raising one of these adds tensors, and leaves the model's own as they are.
 _ADDING_TENSORS = ("n_layers", "qk_norm", "qkv_bias", "out_bias", "ffn_bias")
+# Tensor parallelism must divide a grown vocabulary, whose size is not to depend on the layout.
+_ROW_MULTIPLE = 16
 
 
 def adopt(
@@ -187,7 +189,8 @@ def _with_room(shape: Shape, tokenizer: Tokenizer, model: Model) -> Shape:
             f"{tokenizer.vocab_size:,} ids. Set it to at least {tokenizer.vocab_size}, or "
             "remove it."
         )
-    return dataclasses.replace(shape, vocab_size=tokenizer.vocab_size)
+    rows = tokenizer.vocab_size + -tokenizer.vocab_size % _ROW_MULTIPLE
+    return dataclasses.replace(shape, vocab_size=rows)
 
 
 def _training_data(config: Config) -> list[str]:
