@@ -122,7 +122,7 @@ def test_a_users_own_layers_are_sampled_and_scored(tmp_path, text, capsys):
 def test_load_model_needs_a_runs_own_code_named_again(tmp_path):
     flags = "--training.steps 1 --training.dataset", (tokens := token_file(tmp_path))
     trainer, ids, (_, block, _, converter) = train(tmp_path, OWN, *flags), rows(tokens), OWN.split()
-    model = titanlite.load_model(tmp_path, block=block, converters=[converter])
+    model = titanlite.load_model(tmp_path, block=block, converters=["float8", converter])
     assert torch.equal(
         model(ids, torch.arange(33).expand_as(ids)), logits(trainer, ids).flatten(0, 1)
     )

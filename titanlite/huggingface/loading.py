@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from titanlite.config import Config, Shape
+from titanlite.config import Shape, load_config
 from titanlite.config.schema import Model
 from titanlite.huggingface.pretrained import Pretrained, open_pretrained
 from titanlite.models import Decoder, create_model
@@ -33,8 +33,10 @@ def load_model(
 
 def own_code(block: str | None, converters: Sequence[str]) -> Model:
     """Return model settings that name the user's own code, checked as a config's keys are."""
-    names = converters if isinstance(converters, str) else list(converters)
-    return Config().replace({"model.block": block, "model.converters": names}).model
+    names = converters if isinstance(converters, str) else ",".join(converters)
+    given = {"block": block, "converters": names}
+    flags = [f"--model.{key}={value}" for key, value in given.items() if value]
+    return load_config(flags, default_file=None).model
 
 
 def build_model(
