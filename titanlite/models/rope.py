@@ -60,6 +60,7 @@ def rope_tables(shape: Shape, positions: Tensor) -> tuple[Tensor, Tensor]:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate x, [batch, seq, heads, head_dim], by tables of [batch, seq, 1, head_dim / 2]."""
-    first, second = x.chunk(2, dim=-1)
-    halves = (first * cos - second * sin, second * cos + first * sin)
-    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
+    # With no concatenation here, the compiler can fuse the gradient into whatever follows it.
+    halves, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device).view(2, 1)
+    turned = halves * cos.unsqueeze(-2) + halves.flip(-2) * (sin.unsqueeze(-2) * signs)
+    return turned.to(x.dtype).flatten(-2)

@@ -11,7 +11,7 @@ from titanlite.models.projection import Fuse
 from titanlite.parallel.policy import Policy
 from titanlite.parallel.recompute import BlockForward
 from titanlite.shims import async_tp
-from titanlite.shims.compiler import RecomputeWeightCasts, prepare_compiler
+from titanlite.shims.compiler import RecomputeCasts, prepare_compiler
 
 
 def compiler(backend: str) -> Fuse:
@@ -34,7 +34,9 @@ def compiler(backend: str) -> Fuse:
 
 
 def compile_blocks(policy: Policy, forwards: list[BlockForward]) -> list[BlockForward]:
-    options: dict[str, Any] = {"custom_partitioner_fn": RecomputeWeightCasts()}
+    # One device holds all the weights and their copies, so there memory is scarcest.
+    partitioner = RecomputeCasts(of_activations=policy.sharding is None)
+    options: dict[str, Any] = {"custom_partitioner_fn": partitioner}
     if policy.float8 and not policy.float8.tensorwise:
         # A saved scale must fit the recomputed tensor, so both must round alike, or NaNs follow.
         options["emulate_precision_casts"] = True

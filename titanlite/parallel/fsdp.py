@@ -3,6 +3,7 @@
 Plain replication and tensor parallelism go through it too, with one shard, for mixed precision.
 """
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from titanlite.models import Decoder
 from titanlite.parallel.policy import Sharding
 from titanlite.parallel.world import World
+from titanlite.shims.fsdp import gather_in_place
 from titanlite.shims.tensors import zero_gradient
 
 
@@ -34,6 +36,12 @@ def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
         if model.head is not None:
             fully_shard(model.head, reshard_after_forward=False, **options)
     fully_shard(model, reshard_after_forward=False, **options)
+    if not sharding.offload:  # its copies from the host overlap only on FSDP's own streams
+        gather_in_place(model)
+        units: list[Any] = [model.embedding, *model.layers.values(), model.head]
+        units = [model, *(each for each in units if isinstance(each, FSDPModule))]
+        for unit, following in itertools.pairwise(units):
+            unit.set_modules_to_forward_prefetch([following])
     for module in model.modules():
         if (
             isinstance(module, FSDPModule) and mesh.size() > 1

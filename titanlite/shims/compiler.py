@@ -58,33 +58,35 @@ def _argument(placeholder: Node) -> int | None:
     return getattr(source, "idx", None)
 
 
-class RecomputeWeightCasts(CustomPartitionerFn):
-    """Keep no copy of a weight from forward to backward.
+class RecomputeCasts(CustomPartitionerFn):
+    """Keeps no copy of a weight from forward to backward, and on request no float8 activation.
 
-    Left alone, the partitioner saves each weight's cast or transpose, unsharded: 5 GiB a GPU for an 8B model.
+    Left alone, the partitioner saves each weight's cast or transpose, unsharded. That is 5 GiB a
+    GPU for an 8B model.
     """
+
+    def __init__(self, *, of_activations: bool) -> None:
+        self.of_activations = of_activations
 
     def __call__(
         self, gm: GraphModule, joint_inputs: Any, **options: Any
     ) -> tuple[GraphModule, GraphModule]:
         weights = options["static_lifetime_input_indices"]
-        from_weights = {
-            node for node in gm.graph.find_nodes(op="placeholder") if _argument(node) in weights
-        }
+        inputs = gm.graph.find_nodes(op="placeholder")
+        from_weights = {node for node in inputs if _argument(node) in weights}
         for node in gm.graph.nodes:
-            if (
-                node.op == "call_function"
-                and node.all_input_nodes
-                and set(node.all_input_nodes) <= from_weights
-            ):
+            if node.op != "call_function" or not node.all_input_nodes:
+                continue
+            if set(node.all_input_nodes) <= from_weights:
                 from_weights.add(node)
-                value = node.meta.get("val")
-                if (
-                    isinstance(value, torch.Tensor) and value.ndim == 2 and min(value.shape) > 1
-                ):  # scales may stay
-                    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-                    node.meta.setdefault("ac_graph_id", 0)
+            value = node.meta.get("val")
+            if not isinstance(value, torch.Tensor) or value.ndim != 2 or min(value.shape) == 1:
+                continue  # scales may stay
+            float8 = value.is_floating_point() and value.itemsize == 1
+            if node in from_weights or (self.of_activations and float8):
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                node.meta.setdefault("ac_graph_id", 0)
         return partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__,), extra=str(self.of_activations))
