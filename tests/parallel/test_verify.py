@@ -14,7 +14,7 @@ from titanlite.config import load_config
 from titanlite.parallel import tensor
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
-from titanlite.verify.compare import compare, limits
+from titanlite.verify.compare import compare, idle_reference, limits
 from titanlite.verify.measure import measure, plain_config
 from titanlite.verify.shrink import shrink
 
@@ -130,3 +130,38 @@ def test_the_command_fails_an_unsound_one():
         f"verify --world-size 2 --model.converters {__name__}:rank_dependent", status=1, env=path
     )
     assert "FAILED at" in done.stdout and "Do not launch" in done.stderr
+
+
+def test_a_reference_that_proves_nothing_fails():
+    sound = measure(case(""), 1)
+    assert idle_reference(sound) is None
+    # A device that computes nothing gives zeros, and every layout agrees with those.
+    zeros = {
+        kind: {name: each * 0 for name, each in table.items()} for kind, table in sound.items()
+    }
+    assert all(each.passed for each in compare([zeros], zeros, limits(case(""), CPU)))
+    assert "its loss is 0" in idle_reference(zeros)
+    # Weight decay moves this matrix, though no gradient reaches it.
+    unused = measure(case("", f"--model.converters {__name__}:add_unused"), 1)
+    assert "did not train layers.1.spare" in idle_reference(unused)
+
+
+def add_unused(model):
+    model.layers["1"].spare = torch.nn.Parameter(torch.ones(4, 4))
+
+
+@pytest.mark.parametrize("name", ["", "muon"])
+def test_a_fault_of_the_update_shows_against_torch_though_every_layout_shares_it(name, monkeypatch):
+    from titanlite.optim.adamw import AdamW
+    from titanlite.optim.muon import Muon
+
+    rule = Muon if name else AdamW
+    update = rule.update
+    monkeypatch.setattr(
+        rule, "update", lambda self, step: update(self, step._replace(lr=1.2 * step.lr))
+    )
+    found = measure(case(name), 1)
+    failed = [
+        each.kind for each in compare([found], found, limits(case(name), CPU)) if not each.passed
+    ]
+    assert failed == ["updates, against torch.optim"]

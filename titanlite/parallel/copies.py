@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from titanlite.float8.casts import cast_whole
 from titanlite.float8.convert import is_float8
 from titanlite.models import Decoder
+from titanlite.models.layers import Embedding
 from titanlite.models.projection import Fuse
 from titanlite.parallel.policy import Policy
 from titanlite.shims.tensors import write_count
@@ -79,7 +80,8 @@ class WorkingCopies:
         self._places: list[tuple[nn.Module, str, Copy]] = []  # a tied weight has two
         for module in model.modules() if policy.sharding is None else ():
             if module is model.embedding and not policy.shape.tie_embeddings:
-                continue  # a step reads only a few of its rows, and the decoder casts those
+                _cast_rows_only(module, policy)
+                continue
             for key, master in module.named_parameters(recurse=False, remove_duplicate=False):
                 early = policy.early_float8_casts and is_float8(module) and key == "weight"
                 if master not in self.by_weight and (early or policy.dtype != "float32"):
@@ -101,3 +103,25 @@ class WorkingCopies:
     def outdate(self) -> None:
         for copy in self.by_weight.values():
             copy.outdate()
+
+
+def _cast_rows_only(embedding: Any, policy: Policy) -> None:
+    """An untied embedding needs no copy: a step reads few of its rows, and can cast those."""
+    if policy.narrow_gradients and type(embedding) is Embedding:
+        embedding.weight.grad_dtype = None
+        dtype = getattr(torch, policy.dtype)
+        embedding.forward = lambda ids: _NarrowLookup.apply(embedding.weight, ids, dtype)
+
+
+class _NarrowLookup(torch.autograd.Function):
+    """Looks up rows of a float32 table. They and the table's gradient have the given precision."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.ids, ctx.rows = ids, len(table)
+        return nn.functional.embedding(ids, table).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        dense = torch.ops.aten.embedding_dense_backward(upstream, ctx.ids, ctx.rows, -1, False)
+        return dense, None, None

@@ -87,10 +87,9 @@ def _copies(work: Workload) -> float:
     """Return the bytes of the low-precision weights that one device keeps."""
     if work.fsdp:
         return 0
-    blocks, tables = work.blocks_and_tables(work.ranks[0])
     # In float32 only the float8 layers have a copy, which takes 1 byte in the place of 4.
     block = work.gathered_block if work.width == 2 else (4 * work.block - work.gathered_block) / 3
-    return blocks * block + (work.width == 2) * 2 * tables * work.table
+    return work.shape.n_layers * block + (work.width == 2) * 2 * work.table
 
 
 def _update_moment(work: Workload, stages: list[Stage]) -> _Moment:
