@@ -6,6 +6,7 @@ replica, no rank repeats another's work.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,17 +48,20 @@ def _direction(gradient: Tensor, momentum: Tensor, scalars: Tensor, dtype: torch
     return gradient.lerp(average, beta).to(dtype)
 
 
-def _normalized(whole: Tensor, runs: Runs) -> list[Tensor]:
+def _row_squares(matrix: Tensor) -> Tensor:
     # Row by row, since one float32 sum over a whole matrix loses digits on a CPU.
-    squares = torch.linalg.vector_norm(whole, dim=1, dtype=torch.float32).square()
+    return torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).square()
+
+
+def _direction_and_squares(*arguments: Any) -> tuple[Tensor, Tensor]:
+    direction = _direction(*arguments)
+    return direction, _row_squares(direction)
+
+
+def _normalized(whole: Tensor, squares: Tensor, runs: Runs) -> list[Tensor]:
+    """Return the logical matrices, each with a norm of 1."""
     norms = [each.sum().sqrt().clamp(min=1e-12) for each in split_runs(squares, runs)]
     return [each / norm for each, norm in zip(split_runs(whole, runs), norms, strict=True)]
-
-
-def _normalized_direction(
-    gradient: Tensor, momentum: Tensor, scalars: Tensor, dtype: torch.dtype, runs: Runs
-) -> list[Tensor]:
-    return _normalized(_direction(gradient, momentum, scalars, dtype), runs)
 
 
 def _apply(
@@ -106,7 +110,9 @@ class Muon:
                 for each in owners[0]:
                     operands = each.gradient, local(self.momenta[each.name]), before, self.dtype
                     runs = each.declared.role.matrices
-                    logical = self.fuse(_normalized_direction)(*operands, runs)
+                    # As one graph, the compiler would read the gradient and the momentum twice.
+                    direction, squares = self.fuse(_direction_and_squares)(*operands)
+                    logical = self.fuse(_normalized)(direction, squares, runs)
                     apply(each, [orthogonalize(matrix) for matrix in logical], runs)
                 continue
             for each, update in self._orthogonalize_shards(owners, before):
@@ -132,7 +138,7 @@ class Muon:
         self._exchange(shards, pieces)
         for each, whole in mine:
             runs = each.declared.role.matrices
-            logical = self.fuse(_normalized)(whole, runs)
+            logical = self.fuse(_normalized)(whole, _row_squares(whole), runs)
             whole.copy_(fuse_runs([orthogonalize(matrix) for matrix in logical], runs))
         self._exchange(pieces, shards)
         pairs = zip(owners, shards, strict=True)
