@@ -34,8 +34,7 @@ def compiler(backend: str) -> Fuse:
 
 
 def compile_blocks(policy: Policy, forwards: list[BlockForward]) -> list[BlockForward]:
-    # One device holds all the weights and their copies, so there memory is scarcest.
-    partitioner = RecomputeCasts(of_activations=policy.sharding is None)
+    partitioner = RecomputeCasts(of_activations=policy.recasts_activations)
     options: dict[str, Any] = {"custom_partitioner_fn": partitioner}
     if policy.float8 and not policy.float8.tensorwise:
         # A saved scale must fit the recomputed tensor, so both must round alike, or NaNs follow.

@@ -78,6 +78,14 @@ class Policy:
         return self.compile_update and self.sharding is None and self.layout.accumulation == 1
 
     @property
+    def recasts_activations(self) -> bool:
+        """Whether a compiled backward makes its float8 inputs again, where it could keep them.
+
+        A wide model on one device is short of memory, and pays under 1% of a step for it.
+        """
+        return self.sharding is None and self.shape.dim >= 4096
+
+    @property
     def extra_losses(self) -> tuple[str, ...]:
         return ("z_loss",) * bool(self.z_loss) + self.inventory.extra_losses
 

@@ -58,6 +58,23 @@ def _argument(placeholder: Node) -> int | None:
     return getattr(source, "idx", None)
 
 
+def _recompute(node: Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    node.meta.setdefault("ac_graph_id", 0)
+
+
+def _recompute_elementwise(node: Node, seen: set[Node]) -> None:
+    """Recompute a node and the elementwise work before it, or that would be saved in its place."""
+    op: Any = node.target
+    cheap = torch.Tag.pointwise in getattr(op, "tags", ()) or getattr(op, "is_view", False)
+    if node not in seen and (cheap or op is torch.ops.prims.convert_element_type.default):
+        seen.add(node)
+        if getattr(node.meta.get("val"), "ndim", 0) > 1:
+            _recompute(node)
+            for source in node.all_input_nodes:
+                _recompute_elementwise(source, seen)
+
+
 class RecomputeCasts(CustomPartitionerFn):
     """Keeps no copy of a weight from forward to backward, and on request no float8 activation.
 
@@ -82,10 +99,10 @@ class RecomputeCasts(CustomPartitionerFn):
             value = node.meta.get("val")
             if not isinstance(value, torch.Tensor) or value.ndim != 2 or min(value.shape) == 1:
                 continue  # scales may stay
-            float8 = value.is_floating_point() and value.itemsize == 1
-            if node in from_weights or (self.of_activations and float8):
-                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-                node.meta.setdefault("ac_graph_id", 0)
+            if node in from_weights:
+                _recompute(node)
+            elif self.of_activations and value.is_floating_point() and value.itemsize == 1:
+                _recompute_elementwise(node, set())
         return partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
 
     def uuid(self) -> bytes:
