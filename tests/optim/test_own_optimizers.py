@@ -175,9 +175,8 @@ def test_the_compiled_update_equals_torchs_and_keeps_the_copies_current(name):
     engine.weights_changed()  # every copy is made anew
     assert torch.equal(engine.runner.evaluate(random_batch(engine)), kept)
     engine.weights()["norm.weight"].zero_()  # even with no word of it
-    assert engine.runner.evaluate(random_batch(engine))[0].item() == pytest.approx(
-        64 * math.log(320), rel=1e-5
-    )
+    loss, tokens = engine.runner.evaluate(random_batch(engine)).tolist()
+    assert loss / tokens == pytest.approx(math.log(320), rel=1e-5)
 
 
 class AnyShapes(Block):

@@ -27,10 +27,12 @@ QUICK = {
 # Per token, in bfloat16: qkv 256, attention 128, out 64 and gate/up 256 values; and 8 float32 log-sum-exps.
 SAVED_BYTES = {"op": 2 * 704 + 32, "lean": 2 * 448 + 32, "full": 0}
 RECOMPUTED_MATMULS = {"none": 0, "op": 0, "lean": 1, "full": 3}
-# Tensorwise casts input, weight and gradient once each. Rowwise needs another cast for each direction of scaling.
+# Tensorwise casts inputs and gradients, since its weights were cast before the step. Without
+# checkpointing it keeps one input. Rowwise needs a cast for each direction of scaling.
+FORWARD_CASTS = {"": 0, "tensorwise": 4, "rowwise": 8, "gw_hp": 8}
 BACKWARD_CASTS = {
     "": [0] * 4,
-    "tensorwise": [12] * 4,
+    "tensorwise": [7, 8, 8, 8],
     "rowwise": [16, 16, 18, 22],
     "gw_hp": [8, 8, 10, 14],
 }
@@ -75,7 +77,7 @@ def test_one_graph_with_the_least_work(recipe, mode):
         sum("float8" in str(node.args[1]) for node in calls(each, "convert_element_type"))
         for each in graphs
     ]
-    assert casts == [8 * bool(recipe), BACKWARD_CASTS[recipe][MODES.index(mode)]]
+    assert casts == [FORWARD_CASTS[recipe], BACKWARD_CASTS[recipe][MODES.index(mode)]]
     assert all(
         len(each) in (3, 96) for each in saved(forward)
     )  # sequences or tokens: no copy of a weight

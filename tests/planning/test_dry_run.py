@@ -73,6 +73,8 @@ class Wire(TorchDispatchMode):
             for each in tree_leaves((args, result))
             if torch.is_tensor(each)
         )
+        if "coalesced" in name:  # a list of whole tensors, and one of shards
+            size = sum(each.numel() * each.element_size() for each in args[0])
         if "send" in name:
             self.sent["pipeline"] += size
             return result
