@@ -34,7 +34,9 @@ def construct(
     masking = settings.document_masking
     model = Decoder(shape, layers, dtype=dtype, document_masking=masking, block=block)
     for name in settings.converters:
-        import_named("model.converters", name)(model)
+        if not callable(converter := import_named("model.converters", name)):
+            raise ConfigError(f'model.converters has "{name}", which is not a function.')
+        converter(model)
     if buffers := [name for name, _ in model.named_buffers()]:
         raise ConfigError(
             f"model.block or model.converters added the buffer {buffers[0]}, which would be "

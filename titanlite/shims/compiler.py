@@ -1,4 +1,4 @@
-"""Compiler settings and passes."""
+"""Settings of torch.compile, and the pass that decides what forward keeps for backward."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from torch._functorch import partitioners
 from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
+
+from titanlite.shims.patching import patch
 
 aten = torch.ops.aten
 
@@ -27,7 +29,7 @@ COSTLY_OPS = {
 
 
 def prepare_compiler() -> None:
-    partitioners.has_recomputable_rng_ops = _recomputes_random_ops  # type: ignore[assignment]
+    patch(partitioners, "has_recomputable_rng_ops", _recomputes_random_ops)
     # At its recompile limit dynamo would go on in eager, where float8 runs at half speed.
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
