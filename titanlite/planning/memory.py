@@ -129,8 +129,8 @@ def _unpiped(work: Workload, stage: Stage, saved: dict[str, float]) -> Iterator[
     own = work.fsdp and not work.keeps_weights  # a unit's weights are gathered only while it runs
     head = (own and not tied) * width * table
     held = sum(saved[mode] for mode in stage.blocks)
-    # In forward, FSDP holds a gather's output until the next one.
-    staging = (sharded and own and not tied) * width * table
+    # Only under offloading does FSDP gather into a buffer, which it holds until the next gather.
+    staging = (work.policy.offload and sharded and own and not tied) * width * table
     yield _Moment(gradients(0), held, activations.loss(work), gathered(count) + head + staging)
 
     # Reducing copies a unit's gradients into one float32 buffer, which lives until the next unit's is made.
