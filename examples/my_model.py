@@ -1,4 +1,4 @@
-"""A model and a converter from outside titanlite. docs/architecture.md shows how to run them."""
+"""A model and a converter from outside titanlite. docs/extending.md shows how to run them."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Collects what a model's layers declare into an `Inventory`, and refuses what cannot be trained."""
+"""Collects what a model's layers declare, and refuses a model that cannot be trained rightly."""
 
 from collections import defaultdict
 from dataclasses import replace

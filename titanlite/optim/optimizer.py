@@ -1,4 +1,4 @@
-"""One optimizer step: an all-reduce of the losses, the tokens and the norm, and then the updates."""
+"""Takes an optimizer step: one all-reduce of losses, tokens and norm, and then the updates."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -106,7 +106,8 @@ class Optimizer:
         flags = self.world.max(reached).tolist()
         if idle := [name for name, flag in zip(seen, flags, strict=True) if not flag]:
             logger.warning(
-                "No gradient has reached %s in %d steps. If forward never uses it, remove or freeze it.",
+                "No gradient has reached %s in %d steps. If forward never uses it, remove or "
+                "freeze it.",
                 idle[0] + (f" or {len(idle) - 1} other parameters" if idle[1:] else ""),
                 WATCHED_STEPS,
             )

@@ -1,4 +1,4 @@
-"""Resolves a config, a model and a machine into one frozen record of how the run will be carried out.
+"""Resolves a config, a model and a machine into one frozen record of how a run is carried out.
 
 The builder and the planner both read this record, and neither derives a rule of its own from the
 config. So `titanlite plan` describes the run that training would make, and refuses what it refuses.

@@ -14,7 +14,7 @@ from titanlite.shims.patching import patch
 aten = torch.ops.aten
 
 MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten._scaled_mm.default}
-# What selective checkpointing saves besides matmuls: attention, collectives, and float8's tiny maxima.
+# Besides matmuls, selective checkpointing keeps attention, collectives and float8's tiny maxima.
 COSTLY_OPS = {
     aten._scaled_dot_product_cudnn_attention.default,
     aten._scaled_dot_product_flash_attention.default,
@@ -36,9 +36,11 @@ def prepare_compiler() -> None:
 
 
 def _recomputes_random_ops(module: GraphModule) -> bool:
-    """torch counts attention as random even without dropout, and saves the generator's state to recompute it.
+    """Say whether the graph recomputes anything that is really random.
 
-    On 2.13 that state lands behind a saved DeviceMesh, and full checkpointing under tensor parallelism crashes.
+    torch counts attention as random even without dropout, and saves the generator's state for it.
+    On 2.13 that state lands behind a saved DeviceMesh, which crashes full checkpointing under
+    tensor parallelism.
     """
 
     def is_random(node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Looking inside sharded and wrapped tensors."""
+"""Looks inside sharded and wrapped tensors, and calls the kernels that torch keeps private."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's values as an ordinary tensor that shares their memory."""
+    """Return this rank's values as an ordinary tensor that shares their memory."""
     tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return getattr(
         tensor, "_tensor", tensor
@@ -14,22 +14,22 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Still sharded, but without torchao's wrapper, which an asynchronous save would write as garbage."""
+    """Return it still sharded, but without torchao's wrapper, which a save writes as garbage."""
     if isinstance(tensor, DTensor):
         return DTensor(local(tensor), tensor._spec, requires_grad=False)
     return local(tensor)
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor, on every rank. A collective."""
+    """Return all of a tensor, on every rank. Every rank must call this."""
     tensor = plain(tensor)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def shard_like(full: Tensor, like: Tensor) -> Tensor:
-    """The values of `full` that this rank holds of `like`, with no communication."""
+    """Return the values of `full` that this rank holds of `like`, with no communication."""
     if isinstance(like, DTensor):
-        # A view, where distribute_tensor copies twice. Tensor parallelism, the last axis, splits first.
+        # This is a view, where distribute_tensor copies. The last axis of the mesh splits first.
         for axis, placement in reversed(list(enumerate(like.placements))):
             if (dim := getattr(placement, "dim", None)) is not None:
                 full = piece(
@@ -83,7 +83,7 @@ def large_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
-    """As DTensor splits: the last pieces are short, or empty."""
+    """Return one piece, as DTensor splits: the last pieces are short, or empty."""
     size = -(-tensor.shape[dim] // count)
     return tensor[(slice(None),) * dim + (slice(index * size, (index + 1) * size),)]
 
@@ -95,7 +95,7 @@ def fused_adamw(
     skip: Tensor,
     **settings: float,
 ) -> None:
-    """AdamW on (weight, gradient, mean, square) tuples. torch.optim's wrapper wants a step counter for each."""
+    """Run AdamW on (weight, gradient, mean, square) tuples, with one step counter for them all."""
     weights, gradients, means, squares = map(list, zip(*tensors, strict=True))
     torch._fused_adamw_(  # type: ignore[call-overload]
         weights, gradients, means, squares, [], [step] * len(weights),

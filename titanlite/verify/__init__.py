@@ -1,1 +1,1 @@
-"""The proof that a layout trains the same model as one process: for users' configs, and for the tests."""
+"""Checks that a layout trains the same model as one process. Users and the tests both run it."""

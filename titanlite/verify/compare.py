@@ -1,4 +1,4 @@
-"""Judges what `measure` recorded: against one process, against torch's optimizers, and by itself."""
+"""Judges what `measure` recorded, against one process and against torch's optimizers."""
 
 import math
 from dataclasses import dataclass
