@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the tests on the oldest supported torch, the pinned one and the newest, with everything else at its newest.
+# Run the tests on the oldest supported torch, the pinned one and the newest supported, with everything else at its newest.
 # Arguments go to pytest. VERSIONS picks some of the three; ENVIRONMENTS is where they are kept (about 6 GB each).
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

@@ -11,8 +11,14 @@ if TYPE_CHECKING:
     from titanlite.api import train as train
     from titanlite.huggingface.loading import load_model as load_model
     from titanlite.run.callbacks import Callback as Callback
+    from titanlite.run.callbacks import Run as Run
 
-_MODULES = {"train": "api", "load_model": "huggingface.loading", "Callback": "run.callbacks"}
+_MODULES = {
+    "train": "api",
+    "load_model": "huggingface.loading",
+    "Callback": "run.callbacks",
+    "Run": "run.callbacks",
+}
 __all__ = list(_MODULES)
 
 

@@ -314,3 +314,20 @@ def test_attached_files_are_those_of_the_moment_of_the_save(out):
     assert saved.files("notes") == {"deep/step": b"4"} and saved.local_folder("absent") is None
     assert (saved.local_folder("notes") / "deep/step").read_bytes() == b"4"
     assert listing(out) == ["step-4", "step-6"]
+
+
+def add_scalar(model):
+    model.norm.gain = torch.nn.Parameter(torch.tensor(0.25))
+    model.norm.register_forward_hook(lambda norm, _, output: norm.gain * output)
+
+
+def test_a_scalar_stored_with_no_dimension_resumes(tmp_path, monkeypatch):
+    """Format 1 stored it so."""
+    flags = f"--model.converters {__name__}:add_scalar"
+    with monkeypatch.context() as as_before:
+        as_before.setattr("titanlite.models.create._widen_scalars", lambda model: None)
+        run(tmp_path / "old", flags, "--training.steps 2")
+    assert find_checkpoint(str(tmp_path / "old")).sizes("model")["norm.gain"] == ()
+    run(tmp_path / "old", flags)
+    run(tmp_path / "new", flags)
+    assert losses(tmp_path / "old") == pytest.approx(losses(tmp_path / "new"), rel=1e-6)

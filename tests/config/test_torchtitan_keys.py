@@ -209,10 +209,11 @@ GATHER = "float8.enable_fsdp_float8_all_gather"
     ("text", "flags"),
     [(f"{GATHER} = true", ""), ("", f"--{GATHER}"), ("float8.enable = false", f"--{GATHER}")],
 )
-def test_a_float8_option_without_float8_is_refused_and_both_remedies_work(tmp_path, text, flags):
-    assert f"Float8 is off, so {GATHER} would do nothing" in refusal(tmp_path, text, flags)
+def test_a_float8_option_without_float8_is_pointed_out(tmp_path, text, flags, log):
     assert load(tmp_path, text, f"{flags} --float8.enable").float8.enable is True
-    assert load(tmp_path, text, f"{flags} --float8.no-enable").float8.enable is False
+    assert "Float8 is off" not in log.text
+    assert load(tmp_path, text, flags).float8.enable is False
+    assert f"Float8 is off, so {GATHER} does nothing" in log.text
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from titanlite.config import Config, Shape
 from titanlite.config.schema import FIELDS
 from titanlite.errors import ConfigError
 from titanlite.shims import dcp
+from titanlite.shims.tensors import local
 
 FORMAT = 2
 MANIFEST = "titanlite.json"
@@ -111,6 +112,7 @@ class Saved:
         With `only_check`, the same bytes are read and checked, and the tensors stay as they are.
         """
         stored: dict[str, Any] = self.metadata.state_dict_metadata
+        tensors = _with_scalars_as_stored(tensors, stored)
         for name, tensor in tensors.items():
             if name not in stored or stored[name].size != tensor.shape:
                 has = list(stored[name].size) if name in stored else "no such tensor"
@@ -266,3 +268,14 @@ def _cached(files: dict[str, bytes]) -> Path:
             f"{folder} cannot be written: {error}. Set XDG_CACHE_HOME to another folder."
         ) from None
     return folder
+
+
+def _with_scalars_as_stored(tensors: Tensors, stored: dict[str, Any]) -> Tensors:
+    """Format 1 holds a scalar parameter and its moments with no dimension, and a model with one."""
+    viewed = {}
+    for name, tensor in tensors.items():
+        if name not in stored or (stored[name].size, tensor.shape) != ((), (1,)):
+            viewed[name] = tensor
+        elif local(tensor).numel():  # one rank holds it
+            viewed[name] = local(tensor).view(())
+    return viewed

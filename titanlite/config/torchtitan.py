@@ -32,7 +32,7 @@ def translate(in_file: Settings, in_flags: Settings, problems: list[str]) -> Tab
     _add_implied_settings(table)
     _find_initial_weights(table, problems)
     _size_microbatches(table, problems)
-    _decide_on_float8(table, flags, problems)
+    _decide_on_float8(table, flags)
     _drop_foreign_keys(table, problems)
     return table
 
@@ -129,7 +129,7 @@ def _size_microbatches(table: Table, problems: list[str]) -> None:
         )
 
 
-def _decide_on_float8(table: Table, flags: Table, problems: list[str]) -> None:
+def _decide_on_float8(table: Table, flags: Table) -> None:
     """Reduce the ways of asking for float8 to one switch, float8.enable."""
 
     def asks(source: Table) -> bool:
@@ -149,9 +149,10 @@ def _decide_on_float8(table: Table, flags: Table, problems: list[str]) -> None:
             if key.startswith("float8.") and _meaning(key, value) is True and key in FIELDS
         ]
         if options:
-            problems.append(
-                f"Float8 is off, so {either(options)} would do nothing. Add --float8.enable to "
-                "train in float8, or --float8.no-enable to train without it."
+            # Such files train without float8 in torchtitan, and have always done so here.
+            logger.warning(
+                "Float8 is off, so %s does nothing. Add --float8.enable to train in float8.",
+                either(options),
             )
     if _converts_to_float8(table):
         table["model.converters"] = [each for each in table["model.converters"] if each != "float8"]
