@@ -6,14 +6,14 @@ constructor or converter gave the parameter, and the `start` of its role.
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from titanlite.config import Shape
 from titanlite.config.model import Model
-from titanlite.config.roles import Inventory
+from titanlite.config.roles import Inventory, Role, Weight, describe_weight
 from titanlite.errors import ConfigError
 from titanlite.models.create import construct
 from titanlite.models.decoder import Block, Decoder
@@ -42,8 +42,7 @@ class InitialValues:
         index = tuple(slice(each.start, each.stop) for each in ranges)
         out.copy_(whole.reshape(self.weights[name].size)[index])
 
-    def _drawn(self, name: str, device: torch.device) -> Tensor:
-        weight = self.weights[name]
+    def _drawn(self, name: str, weight: Weight, device: torch.device) -> Tensor:
         out, ranges = torch.empty(weight.size, device=device), [range(n) for n in weight.size]
         return draw(out, ranges, name, weight, self.shape, self.seed).cpu()
 
@@ -56,7 +55,9 @@ class InitialValues:
         if type(block).initial_value is Block.initial_value:
             return None
         default = self._constructed.get(name)
-        default = self._drawn(name, device) if default is None else default.clone()
+        default = (
+            self._drawn(name, self.weights[name], device) if default is None else default.clone()
+        )
         with _seeded(self.seed, name):
             value = block.initial_value(own_name, default)
         scalar = isinstance(value, Tensor) and value.numel() == default.numel() == 1
@@ -74,33 +75,39 @@ class InitialValues:
         A run on the meta device shows which parameters that code touches. A second run, on the
         CPU, gives their values. The others' memory is never written, so it costs nothing.
         """
-        layers: list[nn.Module] = []
-        with torch.device("meta"), _initializing(layers.append), watching_blanks() as is_blank:
+        made: list[dict[str, nn.Parameter]] = []  # each of titanlite's layers' own, in order
+
+        def note(layer: nn.Module) -> None:
+            made.append(dict(layer.named_parameters(recurse=False)))
+
+        with torch.device("meta"), _initializing(note), watching_blanks() as is_blank:
             sketch = construct(settings, self.shape)
-        touched = {each: name for name, each in sketch.named_parameters() if not is_blank(each)}
+        names = {each: name for name, each in sketch.named_parameters()}
+        touched = [name for each, name in names.items() if not is_blank(each)]
         if not touched:
             return sketch
         numbers = itertools.count()
 
         def initialize(layer: nn.Module) -> None:
-            # The user's code may scale the usual values, or replace only some of them.
-            for key, twin in layers[next(numbers)].named_parameters(recurse=False):
-                if twin in touched:
-                    own, values = (
-                        getattr(layer, key),
-                        self._drawn(touched[twin], torch.device("cpu")),
-                    )
-                    own.detach().copy_(values.reshape(own.shape))
+            # The user's code may scale the usual values, or build another parameter from them.
+            number = next(numbers)
+            for key, twin in made[number].items():
+                if not is_blank(twin):
+                    name = names.get(twin, f"replaced.{number}.{key}")
+                    role = Role(start="zeros" if key == "bias" else None)
+                    weight = self.weights.get(name) or describe_weight(name, twin.shape, role)
+                    own = getattr(layer, key).detach()
+                    own.copy_(self._drawn(name, weight, own.device).reshape(own.shape))
 
         with torch.device("cpu"), _initializing(initialize), _seeded(self.seed, "constructors"):
             model = construct(settings, self.shape)
-        self._constructed = {name: model.get_parameter(name).detach() for name in touched.values()}
+        self._constructed = {name: model.get_parameter(name).detach() for name in touched}
         return model
 
 
 @contextlib.contextmanager
-def _initializing(initialize: object) -> Iterator[None]:
-    token = initializer.set(initialize)  # type: ignore[arg-type]
+def _initializing(initialize: Callable[[nn.Module], None]) -> Iterator[None]:
+    token = initializer.set(initialize)
     try:
         yield
     finally:

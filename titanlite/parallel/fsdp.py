@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from titanlite.models import Decoder
-from titanlite.parallel.policy import Sharding
+from titanlite.parallel.policy import Sharding, torch_release
 from titanlite.parallel.world import World
 from titanlite.shims.fsdp import gather_in_place
 from titanlite.shims.tensors import zero_gradient
@@ -36,7 +36,9 @@ def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
         if model.head is not None:
             fully_shard(model.head, reshard_after_forward=False, **options)
     fully_shard(model, reshard_after_forward=False, **options)
-    if not sharding.offload:  # its copies from the host overlap only on FSDP's own streams
+    # Copies from the host overlap only on FSDP's own streams. The in-place gather relies on FSDP's
+    # internals, so it serves only the releases that it was tested on.
+    if not sharding.offload and torch_release() < (2, 15):
         gather_in_place(model)
         units: list[Any] = [model.embedding, *model.layers.values(), model.head]
         units = [model, *(each for each in units if isinstance(each, FSDPModule))]
