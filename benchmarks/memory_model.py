@@ -7,6 +7,7 @@ python scripts/check_memory_model.py --measure --world-size 8 [flags]  # one job
 import argparse
 import multiprocessing
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -26,101 +27,118 @@ from titanlite.planning.workload import Workload, plan_workload
 from titanlite.shims.noise import silence_libraries
 
 TOLERANCE = 0.1
+HEADER = "| job | ranks | tensors | estimate, GiB | measured, GiB | error |"
 SMALL = (
     "--model.n_layers 4 --model.n_heads 8 --model.n_kv_heads 4 "
     "--training.seq_len 256 --training.local_batch_size 4"
 )
 SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
-WORDS = {
-    "8B": "--job.config_file llama3_8b",
-    "70B": "--job.config_file llama3_70b",
-    "405B": "--job.config_file llama3_405b",
-    "Qwen3-1.7B": "--job.config_file qwen3_1.7b",
-    "small": SMALL,
-    "small-Qwen3": f"--model.name qwen3 {SMALL}",
+# A case is a list of these phrases. One may end in a number, which becomes the flag's value.
+FLAGS = {
+    "small Llama": SMALL,
+    "small Qwen3": f"--model.name qwen3 {SMALL}",
+    "llama3_8b": "--job.config_file llama3_8b",
+    "llama3_70b": "--job.config_file llama3_70b",
+    "llama3_405b": "--job.config_file llama3_405b",
+    "qwen3_1.7b": "--job.config_file qwen3_1.7b",
     "compiled": "--compile.enable",
-    "eager": "--compile.no-enable",
+    "not compiled": "--compile.no-enable",
     "bfloat16": "--training.mixed_precision_param bfloat16",
-    "float8": "--float8.enable",
-    "float8-gather": "--float8.enable --float8.enable_fsdp_float8_all_gather",
-    "rowwise": "--float8.recipe_name rowwise",
-    "Muon": "--optimizer.name Muon --optimizer.moment_dtype bfloat16",
-    "offload": "--training.enable_cpu_offload",
+    "float8 with its head": "--float8.enable --float8.head",
+    "float8 all-gather": "--float8.enable --float8.enable_fsdp_float8_all_gather",
+    "rowwise float8": "--float8.recipe_name rowwise",
+    "Muon with bfloat16 moments": "--optimizer.name Muon --optimizer.moment_dtype bfloat16",
+    "CPU offload": "--training.enable_cpu_offload",
     "interleaved": "--parallelism.pipeline_parallel_schedule Interleaved1F1B",
-    "once": "--training.gather_once_per_step --training.reduce_once_per_step",
-    "none": "--activation_checkpoint.mode none",
-    "full": "--activation_checkpoint.mode full",
-    **{each: f"{SELECTIVE} {each}" for each in ("op", "lean", "2")},
-    "tp": "--parallelism.tensor_parallel_degree",
-    "cp": "--parallelism.context_parallel_degree",
-    "pp": "--parallelism.pipeline_parallel_degree",
-    "replicate": "--parallelism.data_parallel_replicate_degree",
-    "local": "--training.local_batch_size",
-    "global": "--training.global_batch_size",
-    "seq": "--training.seq_len",
+    "gather once": "--training.gather_once_per_step",
+    "reduce once": "--training.reduce_once_per_step",
+    "no checkpointing": "--activation_checkpoint.mode none",
+    "op checkpointing": f"{SELECTIVE} op",
+    "lean checkpointing": f"{SELECTIVE} lean",
+    "full checkpointing": "--activation_checkpoint.mode full",
+    "every second block checkpointed": f"{SELECTIVE} 2",
+    "tensor parallel": "--parallelism.tensor_parallel_degree",
+    "context parallel": "--parallelism.context_parallel_degree",
+    "pipeline parallel": "--parallelism.pipeline_parallel_degree",
+    "replicas": "--parallelism.data_parallel_replicate_degree",
+    "local batch": "--training.local_batch_size",
+    "global batch": "--training.global_batch_size",
+    "sequence length": "--training.seq_len",
+    "layers": "--model.n_layers",
 }
 REAL = [
-    (1, "small none"),
-    (1, "small bfloat16 op global=8"),
-    (1, "small-Qwen3 bfloat16 none"),
-    (1, "small compiled lean"),
-    (2, "small full Muon"),
-    (2, "small tp=2 2"),
-    (2, "small cp=2 op"),
-    (2, "small pp=2 none"),
+    (1, "small Llama, no checkpointing"),
+    (1, "small Llama, bfloat16, op checkpointing, global batch 8"),
+    (1, "small Qwen3, bfloat16, no checkpointing"),
+    (1, "small Llama, compiled, lean checkpointing"),
+    (2, "small Llama, full checkpointing, Muon with bfloat16 moments"),
+    (2, "small Llama, tensor parallel 2, every second block checkpointed"),
+    (2, "small Llama, context parallel 2, op checkpointing"),
+    (2, "small Llama, pipeline parallel 2, no checkpointing"),
 ]
 FAKE = [
-    (8, "8B"),
-    (8, "8B eager op"),
-    (8, "8B float8-gather none"),
-    (8, "8B rowwise lean local=2"),
-    (8, "8B full offload"),
-    (16, "8B replicate=2 full once global=32"),
-    (8, "8B cp=4 op seq=65536"),
-    (8, "8B pp=4 op local=8"),
-    (8, "Qwen3-1.7B Muon"),
-    (256, "70B"),
-    (64, "70B eager tp=8 full local=8 global=64"),
-    (512, "405B"),
-    (512, "405B replicate=1 tp=8 pp=16 interleaved local=32"),
+    (1, "llama3_8b, layers 8, float8 with its head, no checkpointing"),
+    (8, "llama3_8b"),
+    (8, "llama3_8b, not compiled, op checkpointing"),
+    (8, "llama3_8b, float8 all-gather, no checkpointing"),
+    (8, "llama3_8b, rowwise float8, lean checkpointing, local batch 2"),
+    (8, "llama3_8b, full checkpointing, CPU offload"),
+    (16, "llama3_8b, replicas 2, full checkpointing, gather once, reduce once, global batch 32"),
+    (8, "llama3_8b, context parallel 4, op checkpointing, sequence length 65536"),
+    (8, "llama3_8b, pipeline parallel 4, op checkpointing, local batch 8"),
+    (8, "qwen3_1.7b, Muon with bfloat16 moments"),
+    (256, "llama3_70b"),
+    (
+        64,
+        "llama3_70b, not compiled, tensor parallel 8, full checkpointing, local batch 8, "
+        "global batch 64",
+    ),
+    (512, "llama3_405b"),
+    (
+        512,
+        "llama3_405b, replicas 1, tensor parallel 8, pipeline parallel 16, interleaved, "
+        "local batch 32",
+    ),
 ]
+Row = tuple[str, int, str, float, float]  # the columns of HEADER, but for the error
 
 
-def expand(case: str) -> list[str]:
-    pairs = (word.partition("=") for word in case.split())
-    return [flag for name, _, value in pairs for flag in f"{WORDS[name]} {value}".split()]
+def flags_of(case: str) -> list[str]:
+    words = []
+    for phrase in case.split(", "):
+        name, _, number = (phrase, "", "") if phrase in FLAGS else phrase.rpartition(" ")
+        words += f"{FLAGS[name]} {number}".split()
+    return words
 
 
-def _job(size: int, flags: list[str]) -> Workload:
+def _workload(size: int, flags: list[str]) -> Workload:
     config = load_config(flags)
     return plan_workload(config, model_shape(config.model), size)
 
 
 def on_fake_tensors(size: int, flags: list[str]) -> tuple[float, float]:
-    """Return the estimate and the peak of the fullest rank, in GiB."""
+    """Return the estimate and the traced peak of the fullest rank, in GiB."""
     silence_libraries()
-    job = _job(size, flags)
-    estimate, rank = max((each.total, rank) for rank, each in enumerate(estimate_ranks(job)))
-    return estimate, dry_run(job.config, job.policy, rank) / GIB
+    work = _workload(size, flags)
+    estimate, rank = max((each.total, rank) for rank, each in enumerate(estimate_ranks(work)))
+    return estimate, dry_run(work.config, work.policy, rank) / GIB
 
 
 def for_real(size: int, flags: list[str], *, gpus: bool) -> tuple[float, float]:
-    job = _job(size, flags)
-    peak = max(run_ranks(size, _real_peak, job.config, job.shape, job.layout, gpus=gpus))
+    """Return the estimate and the measured peak of the fullest rank, in GiB."""
+    work = _workload(size, flags)
+    config, shape, layout = work.config, work.shape, work.layout
+    peak = max(run_ranks(size, _real_peak, config, shape, layout, gpus=gpus))
     if not gpus:
-        job = Workload(
-            job.config, policy_for(job.config, job.shape, job.layout, torch.device("cpu"))
-        )
-    return max(each.total for each in estimate_ranks(job)), peak / GIB
+        work = Workload(config, policy_for(config, shape, layout, torch.device("cpu")))
+    return max(each.total for each in estimate_ranks(work)), peak / GIB
 
 
 def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
     if (device := local_device()).type == "cpu":
         return trace_step(config, policy_for(config, shape, layout, device))
-    world = World(
-        layout, device, meshed=layout.world_size > 1 or config.training.enable_cpu_offload
-    )
-    engine = build_engine(config, shape, world)
+    meshed = layout.world_size > 1 or config.training.enable_cpu_offload
+    engine = build_engine(config, shape, World(layout, device, meshed=meshed))
     engine.initialize()
     size = (min(layout.accumulation, PASSES) * layout.local_batch, config.training.seq_len + 1)
     for step in (1, 2):
@@ -130,54 +148,39 @@ def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
     return torch.cuda.max_memory_allocated()
 
 
-def show(case: str, size: int, tensors: str, estimate: float, peak: float) -> bool:
-    error = estimate / peak - 1
-    print(
-        f"| {case} | {size} | {tensors} | {estimate:.4g} | {peak:.4g} | {error:+.1%} |", flush=True
-    )
-    return abs(error) <= TOLERANCE
+def _own_cases() -> Iterator[Row]:
+    for size, case in REAL:
+        yield case, size, "real", *for_real(size, flags_of(case), gpus=False)
+    # Code that was compiled for fake tensors must not outlive its case.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for size, case in FAKE:
+            yield case, size, "fake", *pool.submit(on_fake_tensors, size, flags_of(case)).result()
+
+
+def _one_job(size: int, flags: list[str]) -> Iterator[Row]:
+    gpus = torch.cuda.is_available()
+    yield " ".join(flags), size, "GPU" if gpus else "real", *for_real(size, flags, gpus=gpus)
 
 
 def check() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "--measure", action="store_true", help="run the job that the other flags describe"
-    )
-    parser.add_argument("--world-size", type=int, default=1, help="its number of ranks")
+    formatter = argparse.RawTextHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    add = parser.add_argument
+    add("--measure", action="store_true", help="run the job that the other flags describe")
+    add("--world-size", type=int, default=1, help="its number of ranks")
     options, flags = parser.parse_known_args()
     if flags and not options.measure:
         parser.error("config flags need --measure")
-    print(
-        "| job | ranks | tensors | estimate, GiB | measured, GiB | error |\n"
-        "|---|--:|---|--:|--:|--:|"
-    )
-    if options.measure:
-        size, gpus = options.world_size, torch.cuda.is_available()
-        close = [
-            show(
-                " ".join(flags), size, "GPU" if gpus else "real", *for_real(size, flags, gpus=gpus)
-            )
-        ]
-    else:
-        close = [
-            show(case, size, "real", *for_real(size, expand(case), gpus=False))
-            for size, case in REAL
-        ]
-        with ProcessPoolExecutor(
-            1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1
-        ) as pool:
-            for size, case in FAKE:
-                close.append(
-                    show(
-                        case,
-                        size,
-                        "fake",
-                        *pool.submit(on_fake_tensors, size, expand(case)).result(),
-                    )
-                )
-    sys.exit(0 if all(close) else 1)
+    print(f"{HEADER}\n|---|--:|---|--:|--:|--:|")
+    rows = _one_job(options.world_size, flags) if options.measure else _own_cases()
+    worst = 0.0
+    for case, size, tensors, estimate, peak in rows:
+        error = estimate / peak - 1
+        worst = max(worst, abs(error))
+        figures = f"{estimate:.4g} | {peak:.4g} | {error:+.1%}"
+        print(f"| {case} | {size} | {tensors} | {figures} |", flush=True)
+    sys.exit(0 if worst <= TOLERANCE else 1)
 
 
 def main() -> None:

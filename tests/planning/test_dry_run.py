@@ -1,5 +1,6 @@
 """The estimates against what the real trainer holds and sends, and the tracker against torch's allocator."""
 
+import dataclasses
 import json
 import multiprocessing
 import re
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from titanlite.config import load_config, model_shape
 from titanlite.config.devices import DEVICES
+from titanlite.models.declarations import model_inventory
 from titanlite.planning.dry_run import dry_run, trace_step
 from titanlite.planning.memory import GIB, estimate_ranks
 from titanlite.planning.traffic import traffic
@@ -24,6 +26,12 @@ from titanlite.shims.distributed import resolve_group
 from titanlite.shims.noise import silence_libraries
 from titanlite.shims.tracking import track_memory
 
+
+def frozen(*patterns):
+    groups = ", ".join(f'{{match = "{each}", frozen = true}}' for each in patterns)
+    return f"--optimizer.groups '[{groups}]'"
+
+
 CHECK = (sys.executable, str(ROOT / "scripts/check_memory_model.py"))
 BASE = "--model.flavor 8B --model.n_layers 2 --training.seq_len 8192 --training.local_batch_size 1"
 TP, CP, PP = (f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline"))
@@ -31,7 +39,16 @@ FULL = "--activation_checkpoint.mode full"
 SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
 INTERLEAVED = "--parallelism.pipeline_parallel_schedule Interleaved1F1B"
 THREE_PASSES = "--training.global_batch_size 24"
+MUON = "--optimizer.name Muon --training.seq_len 128 --model.vocab_size 1024"
+PIPED = f"{PP} 2 --training.local_batch_size 4 --parallelism.pipeline_parallel_schedule"
 CASES = [
+    (1, "--model.flavor 1B --training.seq_len 2048"),
+    (1, MUON),  # the update is the peak
+    (2, f"{MUON} --model.n_layers 4"),  # it takes two rounds of exchanges
+    (8, frozen("embedding.*", "head.*")),
+    (8, f"--model.n_layers 5 {frozen('embedding.*', 'layers.[012].*')}"),
+    (4, f"{PIPED} GPipe"),
+    (2, f"{PIPED} ZBVZeroBubble --model.n_layers 4 --activation_checkpoint.mode none"),
     (1, "--training.global_batch_size 2"),
     (8, f"{SELECTIVE} op"),
     (
@@ -49,10 +66,11 @@ CASES = [
 ]
 
 
-def in_a_new_process(function, *arguments):
-    """A fake process group, and code compiled for it, must not outlive the test."""
+@pytest.fixture(scope="module")
+def in_another_process():
+    """A fake process group, and code compiled for it, must not reach other tests."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        yield lambda function: pool.submit(function).result()
 
 
 class Wire(TorchDispatchMode):
@@ -96,22 +114,41 @@ def trace_cases():
     results = []
     for size, flags in CASES:
         config = load_config(words(BASE, flags))
-        job, rank = (
-            plan_workload(config, model_shape(config.model), size),
-            config.parallelism.pipeline_parallel_degree - 1,
-        )
+        job = plan_workload(config, model_shape(config.model), size)
+        rank = job.layout.pipeline - 1
         with Wire(job.layout) as wire:
             results.append((dry_run(config, job.policy, rank), wire.sent))
     return results
 
 
-def test_estimates_match_traced_steps():
-    for (size, flags), (peak, sent) in zip(CASES, in_a_new_process(trace_cases), strict=True):
+@pytest.mark.xdist_group("traced")
+def test_estimates_match_traced_steps(in_another_process):
+    for (size, flags), (peak, sent) in zip(CASES, in_another_process(trace_cases), strict=True):
         config = load_config(words(BASE, flags))
         job = plan_workload(config, model_shape(config.model), size)
         assert estimate_ranks(job)[-1].total == pytest.approx(peak / GIB, rel=0.1), flags
         for axis, expected in traffic(job, job.ranks[-1], DEVICES["h100-80gb"]).items():
             assert expected.sent == pytest.approx(sent[axis], rel=0.05, abs=2**20), (axis, flags)
+
+
+def trace_other_blocks():
+    """Return the peaks with the stock block, with a sliding window, and with a user's block."""
+    peaks, window = [], {"sliding_window": 1024, "windowed_layers": (0,)}
+    for flags, changes in (("", {}), ("", window), ("--model.block lab:LabBlock", {})):
+        config = load_config(words(BASE, flags, f"{TP} 2 {FULL} --compile.enable"))
+        shape = dataclasses.replace(model_shape(config.model), **changes)
+        policy = plan_workload(config, shape, 4, None, model_inventory(config.model, shape)).policy
+        eager = dict.fromkeys(["compile_blocks", "compile_loss", "compile_update"], False)
+        peaks.append(dry_run(config, dataclasses.replace(policy, **eager)))  # to save time
+    return peaks
+
+
+@pytest.mark.xdist_group("traced")
+def test_a_dry_run_of_windows_and_of_a_users_block(in_another_process):
+    stock, windowed, own = in_another_process(trace_other_blocks)
+    assert windowed == stock  # a CPU's dense mask would add 64 MiB
+    # Each of the two blocks adds 4 square matrices that only FSDP shards, with 12 bytes of state.
+    assert own > stock + 2 * 4 * 4096**2 * 12 / 2
 
 
 def test_the_tracker_follows_views_resizing_and_freeing():

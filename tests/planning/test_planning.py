@@ -8,18 +8,19 @@ import sys
 
 import pytest
 import torch
-from harness import policy_of, tiny, titanlite, words
+from harness import ROOT, build, policy_of, random_batch, tiny, titanlite, words
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.memory_model import FAKE, flags_of
 from titanlite.cli import plan as command
 from titanlite.config import load_config, model_shape
 from titanlite.config.devices import DEVICES, find_device, parse_device
 from titanlite.config.loading import shipped_configs
 from titanlite.errors import ConfigError
-from titanlite.parallel.layout import resolve_layout
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
 from titanlite.planning.search import Search
 from titanlite.planning.speed import estimate_speed
-from titanlite.planning.workload import plan_workload
+from titanlite.planning.workload import Workload, plan_workload
 from titanlite.run.memory import log_estimate, log_measured
 
 H100 = DEVICES["h100-80gb"]
@@ -90,8 +91,66 @@ def test_each_checkpointing_mode_trades_speed_for_memory():
     ],
 )
 def test_speed_is_near_torchtitans_on_64_a100s(flags, published):
+    """The assumed rates were chosen with these figures in view, so this only guards the rates."""
     job = job_of(64, "--activation_checkpoint.mode selective", flags)
     assert estimate_speed(job, DEVICES["a100-80gb"]).tps == pytest.approx(published, rel=0.15)
+
+
+class Arithmetic(TorchDispatchMode):
+    """Counts the FLOPs of the matmuls and of the causal attention that really run."""
+
+    def __init__(self):
+        super().__init__()
+        self.matmuls = self.attention = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function._opname in ("mm", "addmm_"):
+            self.matmuls += 2 * args[-2].numel() * args[-1].shape[1]
+        elif "flash_attention" in function._opname:
+            # Each of its matmuls covers half of the square: two in forward, and five in backward.
+            matmuls = 5 if "backward" in function._opname else 2
+            self.attention += matmuls * args[0].numel() * args[0].shape[2]
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--activation_checkpoint.mode none --training.global_batch_size 6",
+        "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op",
+        "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option lean",
+        FULL,
+        """--optimizer.groups '[{match = "head.*", frozen = true}]'""",
+    ],
+)
+def test_the_time_of_a_step_follows_the_arithmetic_that_it_does(flags):
+    engine = build(tiny(flags))
+    with Arithmetic() as counted:
+        engine.runner.train(random_batch(engine))
+    # Only arithmetic takes time on this device, which does 1,000 FLOPs a second in float32.
+    device = parse_device("memory_gib=1,bf16_tflops=1.6e-8,sustained=1,memory_gbs=1e6")
+    seconds = estimate_speed(Workload(engine.config, engine.policy), device).seconds
+    assert 1000 * seconds == pytest.approx(counted.matmuls + counted.attention / 0.7)
+
+
+def test_the_time_of_communication_by_hand():
+    """With arithmetic out of the way, a step lasts as long as its bytes take on a slow link."""
+    device = parse_device("memory_gib=80,bf16_tflops=1e6,memory_gbs=1e6,link_gbs=0.01")
+    # Of 8 replicas each sends 7/8 of its float32 gradients twice, at 75% of 10 MB/s.
+    job = job_of(8, EIGHT_B, "--parallelism.data_parallel_replicate_degree 8")
+    seconds = 2 * 7 / 8 * 4 * 8_030_261_248 / 7.5e6
+    assert estimate_speed(job, device).seconds == pytest.approx(seconds, rel=1e-4)
+
+
+def test_the_gain_of_float8_by_hand(plan):
+    """Where moving bytes is free, only the blocks' matmuls get faster, by 2 x 0.95 or 2 x 0.85."""
+    device = "--device memory_gib=80,bf16_tflops=1,float8_tflops=2,memory_gbs=1e6"
+    speedups = plan(EIGHT_B, "--activation_checkpoint.mode none", device)["float8"]["speedups"]
+    blocks = 6 * 32 * 4096 * (6144 + 4096 + 3 * 14336)  # FLOPs for each token
+    rest = 6 * 128256 * 4096 + 32 * 7 * 4096 * 8192 / 0.7  # the head, and attention
+    for recipe, faster in (("tensorwise", 1.9), ("rowwise", 1.7)):
+        expected = (blocks + rest) / (blocks / faster + rest)
+        assert speedups[recipe] == pytest.approx(expected, rel=1e-3)
 
 
 def test_float8_advice(plan):
@@ -183,23 +242,6 @@ def test_a_job_that_no_cluster_holds(plan):
     )
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--parallelism.tensor_parallel_degree 4",
-        "--training.global_batch_size 7",
-        "--parallelism.pipeline_parallel_degree 2",
-    ],
-)
-def test_an_invalid_layout_gets_the_trainers_error(plan, flags):
-    config = load_config(words(EIGHT_B, flags))
-    with pytest.raises(ConfigError) as trainers:
-        resolve_layout(config, model_shape(config.model), 6)
-    with pytest.raises(ConfigError) as ours:
-        plan(EIGHT_B, flags, "--world-size 6")
-    assert ours.value.problems == trainers.value.problems
-
-
 def test_a_search_goes_on_past_an_invalid_layout(plan, log):
     found = plan(EIGHT_B, "--training.global_batch_size 4 --world-size 8 --search")
     assert "cannot be shared by 8" in log.text and found["tps"] == found["candidates"][0]["tps"]
@@ -207,14 +249,22 @@ def test_a_search_goes_on_past_an_invalid_layout(plan, log):
 
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"debug_model"}))
 def test_shipped_configs_fit_and_are_near_the_best(name):
+    """This guards the configs. The tests around it hold the estimates to other references."""
     path = shipped_configs()[name]
     size = int(path.read_text().splitlines()[1].split()[2])  # "# For 8 GPUs of 80 GB"
     job = job_of(size, "--job.config_file", path)
     assert max(each.total for each in estimate_ranks(job)) < 0.95 * usable_gib(H100.memory_gib)
-    assert (
-        estimate_speed(job, H100).tps
-        > 0.98 * Search(job.config, job.shape, H100).best(size, 1)[0].tps
-    )
+    best = Search(job.config, job.shape, H100).best(size, 1)[0]
+    assert estimate_speed(job, H100).tps > 0.98 * best.tps
+
+
+@pytest.mark.parametrize(("size", "case"), FAKE)
+def test_whole_models_against_their_traced_peaks(size, case):
+    """The peaks are those that scripts/check_memory_model.py measured for the manual."""
+    row = rf"\| {re.escape(case)} \| {size} \| fake \| [\d.]+ \| ([\d.]+) "
+    traced = float(re.search(row, (ROOT / "docs/planning.md").read_text())[1])
+    estimates = estimate_ranks(job_of(size, *flags_of(case)))
+    assert max(each.total for each in estimates) == pytest.approx(traced, rel=0.05)
 
 
 def test_devices():

@@ -1,8 +1,9 @@
 """`titanlite plan` says whether a job will fit, and how it should be sharded.
 
-It imports torch only for --dry-run, and for a user's own model or optimizer.
+It imports torch only for --dry-run, and for a user's own model, optimizer or compile backend.
 """
 
+import argparse
 import dataclasses
 import json
 
@@ -15,36 +16,33 @@ from titanlite.log import logger
 from titanlite.planning.memory import GIB
 from titanlite.planning.report import candidate_facts, make_plan, render
 from titanlite.planning.search import MOST_RANKS, Search
-from titanlite.planning.workload import plan_workload
+from titanlite.planning.workload import check_with_torch, plan_workload
+
+
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return this command's own options, and the flags that are left for the config."""
+    parser = command_parser("plan")
+    add = parser.add_argument
+    add("--world-size", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)")
+    devices = f"{', '.join(DEVICES)}, or figures such as memory_gib=48,bf16_tflops=300"
+    add("--device", default="h100-80gb", help=f"{devices} (default: h100-80gb)")
+    for switch, meaning in (
+        ("--search", "rank layouts, checkpointing modes and microbatch sizes"),
+        ("--dry-run", "also trace a step of the real trainer on fake tensors"),
+        ("--json", "print JSON"),
+    ):
+        add(switch, action="store_true", help=meaning)
+    return parser.parse_known_args(argv)
 
 
 def main(argv: list[str]) -> None:
-    parser = command_parser("plan")
-    parser.add_argument(
-        "--world-size", type=int, default=1, metavar="N", help="the number of GPUs (default: 1)"
-    )
-    parser.add_argument(
-        "--device",
-        default="h100-80gb",
-        help=f"{', '.join(DEVICES)}, or figures such as memory_gib=48,bf16_tflops=300 (default: h100-80gb)",
-    )
-    parser.add_argument(
-        "--search",
-        action="store_true",
-        help="rank layouts, checkpointing modes and microbatch sizes",
-    )
-    parser.add_argument(
-        "--dry-run",
-        action="store_true",
-        help="also trace a step of the real trainer on fake tensors",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    options, flags = parser.parse_known_args(argv)
+    options, flags = _parse(argv)
     if not 1 <= (size := options.world_size) <= MOST_RANKS:
         raise ConfigError(
             f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}."
         )
-    device, (config, shape) = parse_device(options.device), with_model(load_config(flags))
+    device = parse_device(options.device)
+    config, shape = with_model(load_config(flags))
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     inventory = stock_inventory(shape)
@@ -60,15 +58,12 @@ def main(argv: list[str]) -> None:
     candidates = search.best(size) if options.search else []
     try:
         work = plan_workload(config, shape, size, device, inventory)
+        check_with_torch(work)
     except ConfigError as error:
         if not candidates:
             raise
         logger.warning("%s\nThe figures below are for the search's first answer.", error)
         work = candidates[0].work
-    if ":" in config.optimizer.name:
-        from titanlite.build import external_optimizer
-
-        external_optimizer(work.config, work.policy)  # it refuses what training would
     plan = make_plan(work, device)
     if options.search:
         plan["candidates"] = [candidate_facts(each) for each in candidates]

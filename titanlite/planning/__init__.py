@@ -1,1 +1,4 @@
-"""Estimates of memory and speed, and the search for a layout. Only dry_run.py imports torch."""
+"""This package estimates a run's memory and speed, and searches for the best layout.
+
+Only dry_run.py imports torch, so that a plan is printed at once.
+"""

@@ -1,4 +1,4 @@
-"""Whether float8 should pay at a job's layer shapes, and with which recipe."""
+"""Says whether float8 should pay at a job's layer sizes, and with which recipe."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,12 @@ from titanlite.config.checks import config_problems
 from titanlite.config.devices import Device
 from titanlite.errors import ConfigError
 from titanlite.float8.recipe import AUTO_FILTER
-from titanlite.planning.changes import as_flags, vary
+from titanlite.planning.changes import Changes, as_flags, vary
 from titanlite.planning.speed import estimate_speed
 from titanlite.planning.workload import Workload, plan_workload
 
-WORTHWHILE = (
-    1.1  # a smaller gain is within the estimate's error, and does not repay a change of numerics
-)
+# A smaller gain is within the estimate's error, and does not repay a change of numerics.
+WORTHWHILE = 1.1
 
 
 class Advice(NamedTuple):
@@ -22,25 +21,16 @@ class Advice(NamedTuple):
 
 
 def advise_float8(work: Workload, device: Device) -> Advice:
-    def tps(changes: dict[str, object]) -> float:
-        config = vary(work.config, changes)
-        if problems := config_problems(config):
-            raise ConfigError(*problems)
-        size, inventory = work.layout.world_size, work.policy.inventory
-        return estimate_speed(
-            plan_workload(config, work.shape, size, device, inventory), device
-        ).tps
-
+    """Estimate the job with each recipe, and recommend the fastest if it gains enough."""
     if device.float8_tflops is None:
         return Advice(None, {}, [])
-    options: dict[str, tuple[float, dict[str, object]]] = {}
     filters = sorted({*work.config.float8.filter_fqns, AUTO_FILTER})
-    for recipe, gather in (
-        ("tensorwise", False),
-        ("tensorwise", work.shards > 1),
-        ("rowwise", False),
-    ):
-        changes: dict[str, object] = {
+    speedups: dict[str, float] = {}
+    settings: dict[str, Changes] = {}
+    # Where the layout allows a float8 all-gather, the second try replaces the first.
+    tries = [("tensorwise", False), ("tensorwise", work.shards > 1), ("rowwise", False)]
+    for recipe, gather in tries:
+        changes: Changes = {
             "compile.enable": True,
             "float8.enable": True,
             "float8.emulate": False,
@@ -50,14 +40,20 @@ def advise_float8(work: Workload, device: Device) -> Advice:
             "float8.precompute_float8_dynamic_scale_for_fsdp": gather,
         }
         try:
-            options[recipe] = (
-                tps(changes) / tps({"compile.enable": True, "float8.enable": False}),
-                changes,
-            )
+            plain = _tps(work, device, {"compile.enable": True, "float8.enable": False})
+            speedups[recipe] = _tps(work, device, changes) / plain
         except ConfigError:  # no layer is large enough, or this layout does not allow it
             continue
-    speedups = {recipe: gain for recipe, (gain, _) in options.items()}
+        settings[recipe] = changes
     best = max(speedups, key=speedups.__getitem__, default=None)
     if best is None or speedups[best] < WORTHWHILE:
         return Advice(None, speedups, [])
-    return Advice(best, speedups, as_flags(work.config, options[best][1]))
+    return Advice(best, speedups, as_flags(work.config, settings[best]))
+
+
+def _tps(work: Workload, device: Device, changes: Changes) -> float:
+    config = vary(work.config, changes)
+    if problems := config_problems(config):
+        raise ConfigError(*problems)
+    size, inventory = work.layout.world_size, work.policy.inventory
+    return estimate_speed(plan_workload(config, work.shape, size, device, inventory), device).tps

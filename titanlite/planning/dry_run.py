@@ -9,25 +9,30 @@ import torch
 from titanlite.build import assemble, build_parts
 from titanlite.config import Config
 from titanlite.data import make_batch
+from titanlite.models import context
 from titanlite.parallel.policy import Policy
 from titanlite.parallel.world import World
 from titanlite.shims.fake import fake_group, fake_tensors
+from titanlite.shims.patching import patched
 from titanlite.shims.tensors import local
 from titanlite.shims.tracking import track_memory
 
-PASSES = 3  # a first, a middle and a last one show all that accumulation does
+PASSES = 3  # a first, a middle and a last microbatch show all that gradient accumulation does
 
 
 def dry_run(config: Config, policy: Policy, pipeline_rank: int = 0) -> int:
     """Return the peak bytes of tensors on a GPU, traced on fake ones."""
-    # A GPU's block mask takes next to no memory, and the CPU's dense one would misstate it.
-    config = config.replace({"model.document_masking": False})
-    shape = dataclasses.replace(policy.shape, windowed_layers=())
-    policy = dataclasses.replace(policy, shape=shape, attention_backend="prefer flash")
+    policy = dataclasses.replace(policy, attention_backend="prefer flash")
     if ":" in config.optimizer.name:  # its step may read values, which fake tensors lack
         config = config.replace({"optimizer.name": "AdamW", "optimizer.options": {}})
     size = policy.layout.world_size
-    with fake_group(pipeline_rank * size // policy.layout.pipeline, size):
+    # On a GPU, the mask of documents or of a sliding window takes next to no memory. The CPU's
+    # dense one would misstate that, so attention goes without.
+    config = config.replace({"model.document_masking": False})
+    with (
+        patched(context, "reach_mask", lambda *_, **__: None),
+        fake_group(pipeline_rank * size // policy.layout.pipeline, size),
+    ):
         return trace_step(config, policy, fake=True)
 
 

@@ -1,4 +1,4 @@
-"""A plan as a table of facts, which --json prints as it is, and as text."""
+"""Collects a plan's facts in a dictionary, which --json prints, and renders them as text."""
 
 import dataclasses
 import shlex
@@ -19,13 +19,10 @@ LABELS = {"buffers": "gathered weights and buffers"}
 
 
 def make_plan(work: Workload, device: Device) -> Plan:
-    training, ranks, speed = (
-        work.config.training,
-        estimate_ranks(work),
-        estimate_speed(work, device),
-    )
+    """Return the facts of a plan, under the keys that docs/planning.md lists."""
+    training = work.config.training
+    ranks, speed = estimate_ranks(work), estimate_speed(work, device)
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].total)
-    weights, moments = state_bytes(work, work.ranks[fullest])
     counts = count_model(work.policy.inventory, work.shape, training.seq_len)
     return {
         "parameters": counts.parameters,
@@ -34,7 +31,7 @@ def make_plan(work: Workload, device: Device) -> Plan:
         "fits": ranks[fullest].total <= usable_gib(device.memory_gib),
         "memory_gib": ranks[fullest]._asdict() | {"total": ranks[fullest].total},
         "usable_gib": usable_gib(device.memory_gib),
-        "host_gib": work.offloaded * (2 * weights + moments) / GIB,
+        "host_gib": work.offloaded * sum(state_bytes(work, work.ranks[fullest])) / GIB,
         "fullest_pipeline_rank": fullest,
         "sent_bytes_per_step": {axis: round(each.sent) for axis, each in speed.traffic.items()},
         "tps": speed.tps,
@@ -46,65 +43,25 @@ def make_plan(work: Workload, device: Device) -> Plan:
 
 
 def candidate_facts(candidate: Candidate) -> Plan:
-    work = candidate.work
-    summary = (
-        f"{work.layout}, microbatch {work.layout.microbatch}, checkpointing {_checkpointing(work)}"
-    )
-    return {"summary": summary} | {
-        key: value for key, value in candidate._asdict().items() if key != "work"
-    }
+    """Return the facts of one of the search's answers."""
+    facts = candidate._asdict()
+    layout, checkpointing = candidate.work.layout, _checkpointing(facts.pop("work"))
+    summary = f"{layout}, microbatch {layout.microbatch}, checkpointing {checkpointing}"
+    return {"summary": summary} | facts
 
 
 def render(plan: Plan, work: Workload) -> str:
-    config, layout, device = work.config, work.layout, plan["device"]
-    where = (
-        f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)"
-        if layout.pipeline > 1
-        else ""
-    )
-    verdict = "fits in" if plan["fits"] else "does NOT fit in"
-    sent = ", ".join(
-        f"{axis} {size / GIB:,.2f} GiB"
-        for axis, size in plan["sent_bytes_per_step"].items()
-        if size
-    )
+    """Return a plan as text."""
+    config, layout = work.config, work.layout
     lines = [
         f"{model_title(config.model)}: {plan['parameters']:,} parameters, "
         f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
-        f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} tokens, "
-        f"in microbatches of {layout.microbatch}. Checkpointing: {_checkpointing(work)}.",
+        f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} "
+        f"tokens, in microbatches of {layout.microbatch}. Checkpointing: {_checkpointing(work)}.",
         "",
-        f"Estimated memory per GPU at its peak{where}, in GiB:",
-        *(
-            f"  {LABELS.get(part, part):<30}{size:8.2f}"
-            for part, size in plan["memory_gib"].items()
-        ),
-    ]
-    if (traced := plan.get("traced_gib")) is not None:
-        error = plan["memory_gib"]["total"] / traced - 1
-        lines.append(
-            f"  {'traced in a dry run':<30}{traced:8.2f}  (the estimate is off by {error:+.1%})"
-        )
-    lines.append(
-        f"It {verdict} the {plan['usable_gib']:.1f} GiB that tensors can use of {device['memory_gib']:g}."
-    )
-    if plan["memory_gib"]["gradients"] < plan["memory_gib"]["weights"]:
-        lines.append(
-            "Gradients grow as large as the weights, but only as backward frees the activations."
-        )
-    if plan["host_gib"]:
-        lines.append(f"Offloading takes {plan['host_gib']:.1f} GiB of host memory for each GPU.")
-    if not plan["fits"] and "candidates" not in plan:
-        lines.append("--search looks for settings that do.")
-    lines += [
+        *_memory_lines(plan),
         "",
-        f"Sent per GPU and step: {sent or 'nothing'}.",
-        f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
-        f"{plan['days']:,.2f} days for {config.training.steps:,} steps.",
-        f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
-        f"{ATTENTION * device['sustained']:.0%} in attention; {MEMORY:.0%} of {device['memory_gbs']:g} GB/s to memory;",
-        f"  {LINK:.0%} of {device['link_gbs']:g} GB/s within a host of {device['per_host']} GPUs, and of "
-        f"{device['network_gbs']:g} GB/s per GPU between hosts.",
+        *_speed_lines(plan, config.training.steps),
         *_float8_lines(plan),
         *_search_lines(plan),
     ]
@@ -116,17 +73,54 @@ def _checkpointing(work: Workload) -> str:
     return settings.selective_ac_option if settings.mode == "selective" else settings.mode
 
 
+def _memory_lines(plan: Plan) -> list[str]:
+    parts, where = plan["memory_gib"], ""
+    if plan["layout"]["pipeline"] > 1:
+        where = f" (pipeline rank {plan['fullest_pipeline_rank']}, the fullest)"
+    lines = [f"Estimated memory per GPU at its peak{where}, in GiB:"]
+    lines += [f"  {LABELS.get(part, part):<30}{size:8.2f}" for part, size in parts.items()]
+    if (traced := plan.get("traced_gib")) is not None:
+        error = f"the estimate is off by {parts['total'] / traced - 1:+.1%}"
+        lines.append(f"  {'traced in a dry run':<30}{traced:8.2f}  ({error})")
+    lines.append(
+        f"It {'fits in' if plan['fits'] else 'does NOT fit in'} the {plan['usable_gib']:.1f} GiB "
+        f"that tensors can use of {plan['device']['memory_gib']:g}."
+    )
+    if parts["weights"] and not parts["gradients"]:
+        lines.append("There are no gradients yet: they grow as backward frees the activations.")
+    if plan["host_gib"]:
+        lines.append(f"Offloading takes {plan['host_gib']:.1f} GiB of host memory for each GPU.")
+    if not plan["fits"] and "candidates" not in plan:
+        lines.append("--search looks for settings that do.")
+    return lines
+
+
+def _speed_lines(plan: Plan, steps: int) -> list[str]:
+    device, axes = plan["device"], plan["sent_bytes_per_step"]
+    sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in axes.items() if size)
+    return [
+        f"Sent per GPU and step: {sent or 'nothing'}.",
+        f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
+        f"{plan['days']:,.2f} days for {steps:,} steps.",
+        f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
+        f"{ATTENTION * device['sustained']:.0%} in attention; "
+        f"{MEMORY:.0%} of {device['memory_gbs']:g} GB/s to memory;",
+        f"  {LINK:.0%} of {device['link_gbs']:g} GB/s within a host of {device['per_host']} GPUs, "
+        f"and of {device['network_gbs']:g} GB/s per GPU between hosts.",
+    ]
+
+
 def _float8_lines(plan: Plan) -> list[str]:
     advice = plan["float8"]
     gains = ", ".join(f"{recipe} {gain:.2f}x" for recipe, gain in advice["speedups"].items())
     if plan["device"]["float8_tflops"] is None:
         return ["Float8 will not pay: this device has no float8 matmul."]
     if advice["recipe"] is None:
-        return [
-            f"Float8 should not pay: {gains or 'these layers are too small, or these settings rule it out'}."
-        ]
+        reason = gains or "these layers are too small, or these settings rule it out"
+        return [f"Float8 should not pay: {reason}."]
     return [
-        f"Float8 should pay, with {advice['recipe']} scales. Estimated against compiled high precision: {gains}.",
+        f"Float8 should pay, with {advice['recipe']} scales. "
+        f"Estimated against compiled high precision: {gains}.",
         f"  {shlex.join(advice['flags'])}",
     ]
 
@@ -135,20 +129,17 @@ def _search_lines(plan: Plan) -> list[str]:
     if "candidates" not in plan:
         return []
     if "smallest_world_size" not in plan:
-        lines = ["", "The fastest settings that fit, by estimate. Add the flags to yours."]
+        title = "The fastest settings that fit, by estimate. Add the flags to yours."
     elif size := plan["smallest_world_size"]:
-        lines = [
-            "",
-            f"Nothing fits. The smallest world size that would is {size}. The closest here:",
-        ]
+        title = f"Nothing fits. The smallest world size that would is {size}. The closest here:"
     else:
-        lines = [
-            "",
-            "Nothing fits at any world size. Try a shorter sequence or a larger batch. The closest here:",
-        ]
-    for place, each in enumerate(plan["candidates"], 1):
-        lines.append(
-            f"{place}. {each['tps']:,.0f} tokens/s, {each['memory_gib']:.1f} GiB: {each['summary']}"
+        title = (
+            "Nothing fits at any world size. Try a shorter sequence or a larger batch. "
+            "The closest here:"
         )
+    lines = ["", title]
+    for place, each in enumerate(plan["candidates"], 1):
+        figures = f"{each['tps']:,.0f} tokens/s, {each['memory_gib']:.1f} GiB"
+        lines.append(f"{place}. {figures}: {each['summary']}")
         lines.append(f"   {shlex.join(each['flags']) or '(as configured)'}")
     return lines

@@ -1,4 +1,4 @@
-"""The fastest settings that fit. It varies only what leaves the run's arithmetic alone."""
+"""Searches for the fastest settings that fit. It varies only what leaves a run's results alone."""
 
 import bisect
 import itertools
@@ -14,21 +14,33 @@ from titanlite.errors import ConfigError
 from titanlite.planning.changes import Changes, as_flags, vary
 from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
 from titanlite.planning.speed import estimate_speed
-from titanlite.planning.workload import Workload, plan_workload
+from titanlite.planning.workload import Workload, check_with_torch, plan_workload
 
 MOST_RANKS = 16384
 MOST_STAGES = 32
 MOST_TOKENS = 2**17  # in a microbatch of several sequences
+_MODE, _OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
 CHECKPOINTING: list[Changes] = [  # from the fastest to the leanest
-    {"activation_checkpoint.mode": "none"},
-    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"},
-    {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "2"},
-    {
-        "activation_checkpoint.mode": "selective",
-        "activation_checkpoint.selective_ac_option": "lean",
-    },
-    {"activation_checkpoint.mode": "full"},
+    {_MODE: "none"},
+    {_MODE: "selective", _OPTION: "op"},
+    {_MODE: "selective", _OPTION: "2"},
+    {_MODE: "selective", _OPTION: "lean"},
+    {_MODE: "full"},
 ]
+FSDP_CHOICES: list[Changes] = [  # from the leanest to the fastest
+    {
+        "parallelism.fsdp_reshard_after_forward": reshard,
+        "training.gather_once_per_step": gather_once,
+        "training.reduce_once_per_step": reduce_once,
+    }
+    for reshard, gather_once, reduce_once in (
+        ("default", False, False),
+        ("never", False, False),
+        ("default", True, False),
+        ("default", True, True),
+    )
+]
+LEANEST = CHECKPOINTING[-1] | FSDP_CHOICES[0]
 
 
 class Candidate(NamedTuple):
@@ -40,7 +52,7 @@ class Candidate(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """How one data-parallel rank's work is divided."""
+    """The degrees that divide one data-parallel rank's work."""
 
     tensor: int
     context: int
@@ -48,55 +60,51 @@ class _Split(NamedTuple):
 
 
 class Search:
+    """Tries layouts, checkpointing modes and FSDP's options for one job on one kind of device."""
+
     def __init__(
         self, config: Config, shape: Shape, device: Device, inventory: Inventory | None = None
     ) -> None:
-        self.inventory = inventory
-        self.config, self.shape, self.device, self.room = (
-            config,
-            shape,
-            device,
-            usable_gib(device.memory_gib),
-        )
+        self.config, self.shape, self.device, self.inventory = config, shape, device, inventory
+        self.room = usable_gib(device.memory_gib)
+        most_stages = 1 if shape.tie_embeddings else min(shape.n_layers, MOST_STAGES)
         self.splits = [
             _Split(tp, cp, pp)
             for tp in divisors(shape.n_kv_heads)
             for cp in divisors(shape.n_heads // tp)
-            for pp in range(1, 2 if shape.tie_embeddings else min(shape.n_layers, MOST_STAGES) + 1)
+            for pp in range(1, most_stages + 1)
             if tp <= device.per_host
         ]
+        self._accepted: dict[tuple[bool, bool], bool] = {}
 
     def best(self, world_size: int, count: int = 5) -> list[Candidate]:
-        """Fastest first, each with its own layout or checkpointing. If none fits, the one that comes closest."""
-        bounds = []
-        for split in self.splits:
-            for base in self._layouts(world_size, split):
-                if work := self._workload(
-                    world_size, base | CHECKPOINTING[0] | _fsdp_choices(base)[-1]
-                ):
-                    bounds.append((estimate_speed(work, self.device).tps, base))
+        """Return the fastest settings that fit, or if none does, the one that comes closest.
+
+        Each differs from the others in its layout or its checkpointing.
+        """
         found: dict[object, Candidate] = {}
         ranked: list[Candidate] = []
-        for bound, base in sorted(bounds, key=lambda each: -each[0]):
+        for bound, layout in self._layouts_by_speed(world_size):
             if len(ranked) == count and bound <= ranked[-1].tps:
-                break  # even with nothing recomputed and everything held, the rest are slower
-            lean = self._rate(world_size, base | CHECKPOINTING[-1] | _fsdp_choices(base)[0])
-            for checkpointing, choice in (
-                itertools.product(CHECKPOINTING, _fsdp_choices(base)) if lean and lean.fits else ()
-            ):
-                if (each := self._rate(world_size, base | checkpointing | choice)) and each.fits:
-                    key = (str(each.work.layout), *checkpointing.values())
-                    found[key] = max(
-                        found.get(key, each), each, key=lambda candidate: candidate.tps
-                    )
+                break  # even at their best, the remaining layouts are slower
+            leanest = self._rate(world_size, layout | LEANEST)
+            if leanest is None or not leanest.fits:
+                continue
+            for checkpointing, choice in itertools.product(CHECKPOINTING, _fsdp_choices(layout)):
+                each = self._rate(world_size, layout | checkpointing | choice)
+                if each is None or not each.fits:
+                    continue
+                key = (str(each.work.layout), *checkpointing.values())
+                if key not in found or each.tps > found[key].tps:
+                    found[key] = each
             ranked = sorted(found.values(), key=lambda each: (-each.tps, each.memory_gib))[:count]
         if ranked:
             return ranked
-        leanest = filter(None, (self._leanest(world_size, split) for split in self.splits))
-        return sorted(leanest, key=lambda each: each.memory_gib)[:1]
+        closest = filter(None, (self._leanest(world_size, split) for split in self.splits))
+        return sorted(closest, key=lambda each: each.memory_gib)[:1]
 
     def smallest_world(self) -> int | None:
-        """Beyond one host it counts whole hosts."""
+        """Return the fewest GPUs on which the job fits. Beyond one host, it counts whole hosts."""
         host, smallest = self.device.per_host, None
         for split in self.splits:
 
@@ -105,50 +113,50 @@ class Search:
                 return leanest is not None and leanest.fits
 
             sizes = range(math.prod(split), smallest or MOST_RANKS + 1, math.prod(split))
-            possible = [
-                size
-                for size in sizes
-                if (size < host or size % host == 0) and self._share(size, split)
-            ]
+            possible = [n for n in sizes if (n < host or n % host == 0) and self._share(n, split)]
             # More ranks never hold more each, so one look at the largest can rule a split out.
             if possible and fits(possible[-1]):
                 smallest = possible[bisect.bisect_left(possible, True, key=fits)]
         return smallest
 
     def global_batch(self, world_size: int) -> int:
-        """The config's, which unless it is named grows with the ranks."""
+        """Return the config's global batch, which grows with the ranks unless it is set."""
         training, p = self.config.training, self.config.parallelism
         if training.global_batch_size > 0:
             return training.global_batch_size
         others = p.tensor_parallel_degree * p.context_parallel_degree * p.pipeline_parallel_degree
         return max(1, training.local_batch_size * world_size // others)
 
+    def _layouts_by_speed(self, world_size: int) -> list[tuple[float, Changes]]:
+        """Return every layout with the speed that it has if memory is no object, fastest first."""
+        bounds = []
+        for split in self.splits:
+            for layout in self._layouts(world_size, split):
+                fastest = layout | CHECKPOINTING[0] | _fsdp_choices(layout)[-1]
+                if work := self._workload(world_size, fastest):
+                    bounds.append((estimate_speed(work, self.device).tps, layout))
+        return sorted(bounds, key=lambda each: -each[0])
+
     def _share(self, world_size: int, split: _Split) -> int:
-        """A data-parallel rank's sequences in a step; 0 if the split cannot work."""
+        """Count a data-parallel rank's sequences in a step, or return 0 if the split is invalid."""
         data, spare = divmod(world_size, math.prod(split))
         share, left = (0, 0) if spare else divmod(self.global_batch(world_size), data)
         return 0 if left or share < split.pipeline else share
 
     def _layouts(self, world_size: int, split: _Split) -> Iterator[Changes]:
-        """The first is the leanest."""
+        """Yield the choices of replicas, microbatch and schedule for a split, the leanest first."""
         if not (share := self._share(world_size, split)):
             return
-        data, training, pp = world_size // math.prod(split), self.config.training, split.pipeline
+        data, training = world_size // math.prod(split), self.config.training
         overlapped = self.config.parallelism.enable_async_tensor_parallel and split.tensor > 1
-        sizes = [
-            n
-            for n in divisors(share)
-            if n == 1 or n * training.seq_len <= MOST_TOKENS * split.context
-        ]
-        copies = [
-            n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1
-        ]  # replicas of 2, 4, 8... shards
-        schedules = ["1F1B", "Interleaved1F1B"] if pp > 1 else [None]
-        for replicate, size, schedule in itertools.product(copies, sizes, schedules):
-            least = (
-                8 * self.shape.parameters * replicate / world_size
-            )  # weights and gradients alone
-            if replicate > 1 and least / GIB > self.room and not training.enable_cpu_offload:
+        largest = max(1, MOST_TOKENS * split.context // training.seq_len)
+        sizes = [n for n in divisors(share) if n <= largest]
+        # With several replicas, each has a power of two of shards.
+        replicas = [n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1]
+        for replicate, size in itertools.product(replicas, sizes):
+            weights_and_gradients = 8 * self.shape.parameters * replicate / world_size / GIB
+            hopeless = weights_and_gradients > self.room and not training.enable_cpu_offload
+            if replicate > 1 and hopeless:
                 return
             changes: Changes = {
                 "training.global_batch_size": share * data,
@@ -157,41 +165,36 @@ class Search:
                 "parallelism.data_parallel_shard_degree": -1,
                 "parallelism.tensor_parallel_degree": split.tensor,
                 "parallelism.context_parallel_degree": split.context,
-                "parallelism.pipeline_parallel_degree": pp,
+                "parallelism.pipeline_parallel_degree": split.pipeline,
                 "parallelism.enable_async_tensor_parallel": overlapped,
             }
-            if schedule:
-                # A longer pass shrinks the bubble, but each microbatch has buffers of its own.
-                counts = [
-                    n
-                    for n in divisors(share // size)
-                    if n >= pp and (schedule == "1F1B" or n % pp == 0)
-                ]
-                count = max((n for n in counts if n <= 16 * pp), default=min(counts, default=1))
-                changes["training.local_batch_size"] = size * count
-                changes["parallelism.pipeline_parallel_microbatch_size"] = size
-                changes["parallelism.pipeline_parallel_schedule"] = schedule
-            yield changes
+            if split.pipeline == 1:
+                yield changes
+            else:
+                yield from (changes | each for each in _schedules(split.pipeline, size, share))
 
     def _leanest(self, world_size: int, split: _Split) -> Candidate | None:
-        bases = self._layouts(world_size, split)
-        return next(
-            filter(
-                None,
-                (
-                    self._rate(world_size, b | CHECKPOINTING[-1] | _fsdp_choices(b)[0])
-                    for b in bases
-                ),
-            ),
-            None,
-        )
+        for layout in self._layouts(world_size, split):
+            if candidate := self._rate(world_size, layout | LEANEST):
+                return candidate
+        return None
 
     def _workload(self, world_size: int, changes: Changes) -> Workload | None:
+        """Return the workload with these changes, or None if training would refuse it."""
         config = vary(self.config, changes)
         try:
-            return plan_workload(config, self.shape, world_size, self.device, self.inventory)
+            work = plan_workload(config, self.shape, world_size, self.device, self.inventory)
         except ConfigError:
             return None
+        # Trying a user's optimizer takes time, and its verdict depends only on what is split.
+        kind = (work.shards * work.layout.tensor > 1, work.layout.pipeline > 1)
+        if kind not in self._accepted:
+            try:
+                check_with_torch(work)
+                self._accepted[kind] = True
+            except ConfigError:
+                self._accepted[kind] = False
+        return work if self._accepted[kind] else None
 
     def _rate(self, world_size: int, changes: Changes) -> Candidate | None:
         if (work := self._workload(world_size, changes)) is None:
@@ -201,20 +204,19 @@ class Search:
         return Candidate(work, as_flags(self.config, changes), memory, memory <= self.room, tps)
 
 
+def _schedules(degree: int, microbatch: int, share: int) -> Iterator[Changes]:
+    """Yield each pipeline schedule, with as many microbatches in a pass as suit it."""
+    for schedule, multiple in (("1F1B", 1), ("Interleaved1F1B", degree)):
+        counts = [n for n in divisors(share // microbatch) if n >= degree and n % multiple == 0]
+        # A longer pass shrinks the bubble, but each microbatch has buffers of its own.
+        count = max((n for n in counts if n <= 16 * degree), default=min(counts, default=1))
+        yield {
+            "training.local_batch_size": microbatch * count,
+            "parallelism.pipeline_parallel_microbatch_size": microbatch,
+            "parallelism.pipeline_parallel_schedule": schedule,
+        }
+
+
 def _fsdp_choices(layout: Changes) -> list[Changes]:
-    """Ways to trade memory for traffic, from the leanest to the fastest. A pipeline holds everything anyway."""
-    keys = (
-        "parallelism.fsdp_reshard_after_forward",
-        "training.gather_once_per_step",
-        "training.reduce_once_per_step",
-    )
-    ways = [
-        ("default", False, False),
-        ("never", False, False),
-        ("default", True, False),
-        ("default", True, True),
-    ]
-    return [
-        dict(zip(keys, way, strict=True))
-        for way in ways[: 4 if layout["parallelism.pipeline_parallel_degree"] == 1 else 1]
-    ]
+    """Return FSDP's ways to trade memory for traffic. A pipeline holds everything anyway."""
+    return FSDP_CHOICES if layout["parallelism.pipeline_parallel_degree"] == 1 else FSDP_CHOICES[:1]

@@ -1,177 +1,181 @@
-"""The time of a step, from assumed rates. It is for comparing settings; no GPU has checked it."""
+"""Estimates the time of a step from assumed rates. The result is for comparing settings.
+
+Matmuls and attention are timed by their FLOPs, and everything else by the bytes that it moves.
+"""
 
 from typing import NamedTuple
 
 from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.config.devices import Device
-from titanlite.config.roles import count_model
+from titanlite.config.roles import Role, count_model, stock_inventory
 from titanlite.planning.memory import state_bytes
-from titanlite.planning.traffic import Traffic, fetches, reductions, traffic
-from titanlite.planning.workload import Stage, Workload
+from titanlite.planning.traffic import Traffic, fetches, forwards, reductions, traffic
+from titanlite.planning.workload import FORWARD_ONLY, Stage, Workload
 
-MEMORY = 0.8  # of the memory's bandwidth
-# Shares of the rate that the device sustains in large matmuls.
+MEMORY = 0.8  # the share of the memory's bandwidth that a kernel reaches
+# These two are shares of the rate that the device sustains in large matmuls.
 ATTENTION = 0.7
 FLOAT8 = {"tensorwise": 0.95, "rowwise": 0.85, "rowwise_with_gw_hp": 0.85}
-FLOAT32 = 1 / 16  # of the bfloat16 rate, without tensor cores
-LAUNCH_SECONDS = {
-    True: 2e-3,
-    False: 4e-3,
-}  # the host's time for a block's forward and backward, if compiled or not
-HIDDEN = 0.85  # of a collective that has computation to overlap with
-ASYNC_HIDDEN = 0.5  # of tensor parallelism's collectives, under async TP
+FLOAT32 = 1 / 16  # the share of the bfloat16 rate that is left without tensor cores
+# The host takes this long to launch a block's forward and backward.
+COMPILED_LAUNCH_SECONDS = 2e-3
+EAGER_LAUNCH_SECONDS = 4e-3
+HIDDEN = 0.85  # the share of a collective that is hidden, if it has computation to overlap with
+ASYNC_HIDDEN = 0.5  # the share of tensor parallelism's collectives that async TP hides
 HOST_GBS = 20  # between a GPU and host memory, and in the host's optimizer
-RECOMPUTED = {
-    "none": (),
-    "op": (),
-    "lean": ("feed_forward.gate_up",),
-    "full": ("attention.qkv", "attention.out", "feed_forward.gate_up"),
-}
 
 
 class Speed(NamedTuple):
     seconds: float  # of a step
-    tps: float  # for each GPU
+    tps: float  # tokens per second, for each GPU
     mfu: float  # percent
     traffic: dict[str, Traffic]  # of the slowest rank
 
 
 def estimate_speed(work: Workload, device: Device) -> Speed:
-    blocks = {
-        mode: _block_seconds(work, device, mode)
-        for rank in work.ranks
-        for s in rank
-        for mode in set(s.blocks)
-    }
-    distinct = {repr(stages): stages for stages in work.ranks}.values()
-    seconds, sent = max(
-        (_rank_seconds(work, device, stages, blocks) for stages in distinct),
-        key=lambda each: each[0],
-    )
+    """Return the speed of the run, which is that of its slowest pipeline rank."""
+    blocks = {mode: _block_seconds(work, device, mode) for mode in set(work.modes)}
+    distinct = dict.fromkeys(map(tuple, work.ranks))
+    timed = [_rank_seconds(work, device, list(stages), blocks) for stages in distinct]
+    seconds, sent = max(timed, key=lambda each: each[0])
     length = work.policy.seq_len
     tps = work.layout.global_batch * length / work.layout.world_size / seconds
     flops = count_model(work.policy.inventory, work.shape, length).flops_per_token
-    return Speed(seconds, tps, tps * flops / device.bf16_tflops / 1e10, sent)
+    return Speed(seconds, tps, 100 * tps * flops / (device.bf16_tflops * 1e12), sent)
 
 
 def _rank_seconds(
     work: Workload, device: Device, stages: list[Stage], blocks: dict[str, float]
 ) -> tuple[float, dict[str, Traffic]]:
-    layout, sent = work.layout, traffic(work, stages, device)
-    forwards, (weights, moments) = (
-        layout.accumulation * work.microbatches,
-        state_bytes(work, stages),
-    )
-    microbatch = sum(
-        sum(blocks[mode] for mode in stage.blocks) + stage.head * _head_seconds(work, device)
-        for stage in stages
-    )
-    # Weights are cast and copied out of a gather; gradients are widened, and copied or added.
-    parameters = weights / 4 * work.shards
-    copying = _moving(
-        device, parameters * (fetches(work) * 3 * work.width + forwards * (8 + work.width))
-    )
-    tensor = sent["tensor"].seconds * (1 - ASYNC_HIDDEN * work.policy.async_tp)
-    busy = (
-        forwards * microbatch
-        + copying
-        + tensor
-        + sent["context"].seconds
-        + sent["pipeline"].seconds
-    )
-    if layout.pipeline > 1:
-        idle = (
-            (layout.pipeline - 1) / len(stages) / (3 if work.policy.schedule in ZERO_BUBBLE else 1)
-        )
-        # A pass reduces its gradients when all else is over.
-        again = work.regathers * HIDDEN * min(busy, 0.9 * sent["shard"].seconds)
-        busy = (
-            busy * (1 + idle / work.microbatches)
-            + sent["shard"].seconds
-            - again
-            + sent["replicate"].seconds
-        )
+    sent = traffic(work, stages, device)
+    microbatch = sum(blocks[mode] for stage in stages for mode in stage.blocks)
+    if any(stage.head for stage in stages):
+        microbatch += _head_seconds(work, device)
+    seconds = forwards(work) * microbatch + _moving(device, _copied_bytes(work, stages))
+    seconds += sent["tensor"].seconds * (1 - ASYNC_HIDDEN * work.policy.async_tp)
+    seconds += sent["context"].seconds + sent["pipeline"].seconds
+    shard, replicate = sent["shard"].seconds, sent["replicate"].seconds
+    if work.layout.pipeline > 1:
+        # A rank idles for this many microbatches, while the pipeline fills and drains.
+        bubble = (work.layout.pipeline - 1) / len(stages)
+        if work.policy.schedule in ZERO_BUBBLE:
+            bubble /= 3
+        # A pass reduces its gradients when all else is over. Only repeated gathers can be hidden.
+        hidden = HIDDEN * min(seconds, 0.9 * shard) if work.regathers else 0
+        seconds *= 1 + bubble / work.microbatches
     else:
-        cover = microbatch * (
-            fetches(work) / 3 + reductions(work) * 2 / 3
-        )  # the passes that communicate
-        for axis, window in (("shard", cover), ("replicate", microbatch * 2 / 3)):
-            busy += sent[axis].seconds - HIDDEN * min(sent[axis].seconds, window)
-    update = 4 * weights + 2 * moments
+        # Gathers overlap with forward, a third of a microbatch, and reductions with backward.
+        overlap = microbatch * (fetches(work) + 2 * reductions(work)) / 3
+        hidden = HIDDEN * (min(shard, overlap) + min(replicate, 2 * microbatch / 3))
+    return seconds + shard + replicate - hidden + _update_seconds(work, device, stages), sent
+
+
+def _copied_bytes(work: Workload, stages: list[Stage]) -> float:
+    """Return the bytes that a step reads and writes to cast weights and to collect gradients."""
+    if work.fsdp:
+        # A rank casts its own shard. Only under offloading is a gather's result copied again.
+        per_weight = fetches(work) * (4 + work.width) / work.shards
+        per_weight += fetches(work) * 2 * work.width * work.policy.offload
+    elif work.width == 2:  # a compiled update writes the bfloat16 copy along with the weight
+        per_weight = 2 if work.policy.compile_update else 6
+    else:
+        per_weight = 0
+    # Each microbatch's gradients are widened, and then added up or packed for a reduction.
+    per_gradient = 0 if work.policy.narrow_gradients else forwards(work) * (work.width + 8)
+    return per_weight * work.parameters(stages) + per_gradient * work.trained(stages)
+
+
+def _update_seconds(work: Workload, device: Device, stages: list[Stage]) -> float:
+    # The update reads and writes the weights and the moments. It reads the gradients twice, the
+    # first time for their norm.
+    state = state_bytes(work, stages)
+    moved = 2 * (4 * work.trained(stages) / work.shards + state.gradients + state.optimizer)
+    seconds = _moving(device, moved)
     if work.offloaded:
-        busy += (
-            update + weights * (fetches(work) + work.regathers * forwards + reductions(work))
-        ) / (HOST_GBS * 1e9)
-    if (
-        work.config.optimizer.name == "Muon"
-    ):  # five rounds of three matmuls, spread over the ranks of a replica
-        sizes = [sorted(size) for size in work.shape.linears.values()]
-        flops = work.blocks_and_tables(stages)[0] * sum(
-            10 * short * short * (2 * long + short) for short, long in sizes
-        )
-        busy += flops / (work.shards * layout.tensor) / _rate(work, device)
-    return busy + _moving(device, update), sent
+        uploads = state.weights * (fetches(work) + work.regathers * forwards(work))
+        seconds += (moved + uploads + state.gradients * reductions(work)) / (HOST_GBS * 1e9)
+    if work.config.optimizer.name == "Muon":
+        # Each matrix takes five rounds of three matmuls, on one of the ranks that shard it.
+        sizes = map(sorted, work.shape.linears.values())
+        flops = sum(10 * short * short * (2 * long + short) for short, long in sizes)
+        blocks = sum(stage.trained_in_blocks for stage in stages) / work.block
+        seconds += blocks * flops / (work.shards * work.layout.tensor) / _rate(work, device)
+    return seconds
 
 
 def _block_seconds(work: Workload, device: Device, mode: str) -> float:
-    """Forward and backward, for one microbatch."""
-    recipe, seconds = work.recipe, 0.0
+    """Return the time of a block's forward and backward, for one microbatch."""
+    if mode == FORWARD_ONLY:  # forward is one of the two or three matmuls of each layer
+        return _block_seconds(work, device, "none") / (2 + work.trained_share)
+    declared, seconds = stock_inventory(work.shape).block_linears, 0.0
     for kind, (rows, columns) in work.linears.items():
-        redone = kind in RECOMPUTED[mode]
-        narrow = work.float8[kind] * (2 + (recipe != "rowwise_with_gw_hp") + redone)
-        seconds += (3 + redone - narrow) * _matmul_seconds(work, device, rows, columns)
+        # A layer multiplies for its output, its input's gradient and its weight's gradient.
+        matmuls = 2 + work.trained_share + _is_recomputed(declared[f"layers.0.{kind}"].role, mode)
+        wide = work.trained_share if work.recipe == "rowwise_with_gw_hp" else 0
+        narrow = work.float8[kind] * (matmuls - wide)
+        seconds += (matmuls - narrow) * _matmul_seconds(work, device, rows, columns)
         if narrow:
-            seconds += narrow * _float8_seconds(work, device, rows, columns, str(recipe))
-    # A causal mask halves the work, and backward takes two and a half forwards.
-    attention = 2 * work.tokens * work.queries * work.policy.seq_len * (3.5 + (mode == "full"))
-    # Norms, residuals, RoPE and the gate only move memory, several times over when they are not fused.
-    columns = (
-        8 * work.shape.dim // work.layout.tensor
-        + 2 * work.queries
-        + 3 * work.linears["feed_forward.down"][1]
-    )
-    pointwise = (
-        work.tokens * work.width * columns * (3 + (mode != "none")) * (1 if work.compiled else 3)
-    )
-    seconds += attention / (ATTENTION * _rate(work, device)) + _moving(device, pointwise)
-    return max(seconds, LAUNCH_SECONDS[work.compiled])
+            seconds += narrow * _float8_seconds(work, device, rows, columns, str(work.recipe))
+    # Attention's forward is two matmuls, and its backward takes two and a half forwards.
+    attention = 4 * work.tokens * work.queries * _keys_seen(work) * (3.5 + (mode == "full"))
+    seconds += attention / (ATTENTION * _rate(work, device))
+    # Norms, residuals, RoPE and the gate only move memory, three times as much if not fused.
+    hidden = work.linears["feed_forward.down"][1]
+    columns = 8 * work.shape.dim // work.layout.tensor + 2 * work.queries + 3 * hidden
+    passes = (3 if mode == "none" else 4) * (1 if work.compiled else 3)
+    seconds += _moving(device, passes * work.tokens * work.width * columns)
+    return max(seconds, COMPILED_LAUNCH_SECONDS if work.compiled else EAGER_LAUNCH_SECONDS)
+
+
+def _is_recomputed(role: Role, mode: str) -> bool:
+    """Return whether backward repeats this layer's forward matmul."""
+    if mode == "none" or role.keep == "never":  # backward does not read such a layer's output
+        return False
+    return mode == "full" or role.keep not in ("always", mode)
+
+
+def _keys_seen(work: Workload) -> float:
+    """Return how many keys a query attends to, as a mean over the tokens and the layers."""
+    shape, length = work.shape, work.policy.seq_len
+    window = min(shape.sliding_window or length, length)
+    windowed = len(shape.windowed_layers) / shape.n_layers
+    return (1 - windowed) * length / 2 + windowed * window * (1 - window / length / 2)
 
 
 def _head_seconds(work: Workload, device: Device) -> float:
     rows, dim = work.shape.vocab_size // work.layout.tensor, work.shape.dim
-    narrow = work.policy.float8 and work.policy.float8.head
-    one = (
-        _float8_seconds(work, device, rows, dim, "tensorwise")
-        if narrow
-        else _matmul_seconds(work, device, rows, dim)
-    )
-    return 3 * one + _moving(
-        device, work.tokens * rows * (3 * work.width if work.policy.compile_loss else 64)
-    )
+    if work.policy.float8 and work.policy.float8.head:
+        matmul = _float8_seconds(work, device, rows, dim, "tensorwise")
+    else:
+        matmul = _matmul_seconds(work, device, rows, dim)
+    softmax = work.tokens * rows * (3 * work.width if work.policy.compile_loss else 64)
+    return (3 if work.trained_head else 2) * matmul + _moving(device, softmax)
 
 
 def _matmul_seconds(work: Workload, device: Device, rows: int, columns: int) -> float:
+    flops = 2 * work.tokens * rows * columns
     operands = work.tokens * (rows + columns) + rows * columns
-    return 2 * work.tokens * rows * columns / _rate(work, device) + _moving(
-        device, work.width * operands
-    )
+    return flops / _rate(work, device) + _moving(device, work.width * operands)
 
 
 def _float8_seconds(work: Workload, device: Device, rows: int, columns: int, recipe: str) -> float:
-    """With a third of the casts: each operand is read for its scale, read again, and written in two layouts."""
-    emulated = work.policy.float8 and work.policy.float8.emulated
-    peak = (
-        FLOAT32 * device.bf16_tflops if emulated else FLOAT8[recipe] * (device.float8_tflops or 0)
-    )
-    rate = device.sustained * peak * 1e12
+    """Return the time of one of a layer's three float8 matmuls, with a third of its casts."""
+    if work.policy.float8 and work.policy.float8.emulated:
+        peak = FLOAT32 * device.bf16_tflops
+    else:
+        peak = FLOAT8[recipe] * (device.float8_tflops or 0)
+    # A cast reads its operand for the scale, reads it again, and writes it in two layouts.
     casts = (6 if recipe == "tensorwise" else 8) * (1 if work.compiled else 8)
+    flops = 2 * work.tokens * rows * columns
     operands = work.tokens * (rows + columns) + rows * columns
-    return 2 * work.tokens * rows * columns / rate + _moving(device, (4 + casts) / 3 * operands)
+    return flops / (device.sustained * peak * 1e12) + _moving(device, (4 + casts) / 3 * operands)
 
 
 def _rate(work: Workload, device: Device) -> float:
+    """Return the FLOPs that large matmuls do in a second."""
     return device.sustained * device.bf16_tflops * 1e12 * (1 if work.width == 2 else FLOAT32)
 
 
 def _moving(device: Device, size: float) -> float:
+    """Return the time that it takes to read or write this many bytes."""
     return size / (MEMORY * device.memory_gbs * 1e9)

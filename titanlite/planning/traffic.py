@@ -1,11 +1,11 @@
-"""What a rank sends along each axis of the layout in one step, and how long that takes."""
+"""Estimates what a rank sends along each axis of the layout in a step, and how long that takes."""
 
 from typing import NamedTuple
 
 from titanlite.config.devices import Device
-from titanlite.planning.workload import Stage, Workload
+from titanlite.planning.workload import FORWARD_ONLY, Stage, Workload
 
-LINK = 0.75  # of a link's bandwidth
+LINK = 0.75  # the share of a link's bandwidth that a collective reaches
 HOP_SECONDS = 3e-6  # a collective takes this long for each rank in it, however small it is
 
 
@@ -14,71 +14,114 @@ class Traffic(NamedTuple):
     seconds: float
 
 
+class _Collectives(NamedTuple):
+    """A step's communication along one axis."""
+
+    ranks: int
+    stride: int  # the difference between the numbers of neighbouring ranks
+    size: float  # the bytes of the whole tensors, of which a rank sends all but its own part
+    calls: float
+    ring: bool = True
+
+
 def traffic(work: Workload, stages: list[Stage], device: Device) -> dict[str, Traffic]:
-    """By axis, for the rank that runs these stages."""
-    layout, (blocks, tables) = work.layout, work.blocks_and_tables(stages)
-    modes = [mode for stage in stages for mode in stage.blocks]
-    passes, forwards = layout.accumulation, layout.accumulation * work.microbatches
-    redone, wholly = blocks - modes.count("none"), modes.count("full")
-    ends = sum(stage.embedding + stage.head for stage in stages)
-    stream = work.tokens * work.shape.dim
-
-    # A block gathers and scatters its stream four times each. Recomputing gathers twice more; `full` scatters once.
-    narrow = (work.recipe == "tensorwise") * sum(work.float8.values()) / len(work.float8)
-    gathers, scatters = 4 * blocks + 2 * redone, 4 * blocks + wholly + 2 * ends
-    tensor = stream * (gathers * (work.width - narrow * (work.width - 1)) + scatters * work.width)
-    exchanges = 2 * blocks + wholly
-    context = exchanges * work.tokens * work.width * 2 * (work.queries + work.keys)
-
-    parameters = blocks * work.block + tables * work.table
-    gathered = fetches(work) * (blocks * work.gathered_block + tables * work.width * work.table)
-    if work.regathers:  # for backward too; the head, or a table that it shares, has stayed
-        embedding = any(stage.embedding for stage in stages) and not work.shape.tie_embeddings
-        gathered += forwards * (blocks * work.gathered_block + embedding * work.width * work.table)
-    shard = gathered + reductions(work) * 4 * parameters
-    if work.config.optimizer.name == "Muon":  # each matrix goes to its owner and back
-        shard += 2 * work.width * blocks * work.block / work.shards
-    all_reduces = passes if layout.pipeline > 1 else 1
-    sends = forwards * (2 * len(stages) - ends)
-
-    def along(ranks: int, stride: int, size: float, calls: float, *, ring: bool = True) -> Traffic:
-        # A ring enters a host through the network cards of all its members there.
-        members = max(1, device.per_host // stride) if ring else 1
-        inside = layout.world_size <= device.per_host or device.per_host % (ranks * stride) == 0
-        rate = device.link_gbs if inside else min(device.link_gbs, members * device.network_gbs)
-        sent = size * (ranks - 1) / ranks
-        return Traffic(sent, sent / (LINK * rate * 1e9) + calls * (ranks - 1) * HOP_SECONDS)
-
-    tp, copy = layout.tensor, layout.tensor * work.shards
-    units = (blocks + tables) * (fetches(work) + work.regathers * forwards + reductions(work))
-    return {
-        "tensor": along(tp, 1, forwards * tensor, forwards * (gathers + scatters)),
-        "context": along(
-            layout.context, tp, forwards * context, forwards * 2 * exchanges, ring=False
-        ),
-        "shard": along(work.shards, tp, shard, units),
-        "replicate": along(
-            layout.replicate,
-            copy,
-            all_reduces * 8 * parameters / work.shards,
-            2 * all_reduces * blocks,
-        ),
-        "pipeline": along(
-            min(layout.pipeline, 2),
-            copy * layout.replicate,
-            2 * sends * stream * work.width / tp,
-            sends,
-            ring=False,
-        ),
+    """Return the traffic along each axis, for the rank that runs these stages."""
+    axes = {
+        "tensor": _tensor,
+        "context": _context,
+        "shard": _shard,
+        "replicate": _replicate,
+        "pipeline": _pipeline,
     }
+    return {name: _cost(count(work, stages), work, device) for name, count in axes.items()}
+
+
+def forwards(work: Workload) -> int:
+    """Count the microbatches of a step."""
+    return work.layout.accumulation * work.microbatches
 
 
 def fetches(work: Workload) -> int:
-    """How often a step gathers the weights for a forward."""
-    if work.layout.pipeline > 1:
-        return work.layout.accumulation
-    return 1 if work.gathers_once else work.layout.accumulation
+    """Count how often a step gathers the weights for a forward."""
+    return 1 if work.gathers_once and work.layout.pipeline == 1 else work.layout.accumulation
 
 
 def reductions(work: Workload) -> int:
+    """Count how often a step reduces the gradients over the shards."""
     return 1 if work.keeps_gradients and work.layout.pipeline == 1 else work.layout.accumulation
+
+
+def _cost(axis: _Collectives, work: Workload, device: Device) -> Traffic:
+    one_host = work.layout.world_size <= device.per_host
+    rate = device.link_gbs
+    if not one_host and device.per_host % (axis.ranks * axis.stride):
+        # A ring enters a host through the network cards of all its members there.
+        cards = max(1, device.per_host // axis.stride) if axis.ring else 1
+        rate = min(rate, cards * device.network_gbs)
+    sent = axis.size * (axis.ranks - 1) / axis.ranks
+    return Traffic(sent, sent / (LINK * rate * 1e9) + axis.calls * (axis.ranks - 1) * HOP_SECONDS)
+
+
+def _count(stages: list[Stage], *modes: str) -> int:
+    return sum(stage.blocks.count(mode) for stage in stages for mode in modes)
+
+
+def _runs(stages: list[Stage]) -> int:
+    """Count the forwards and the backwards that these stages' blocks make for one microbatch."""
+    return 2 * sum(len(stage.blocks) for stage in stages) - _count(stages, FORWARD_ONLY)
+
+
+def _tensor(work: Workload, stages: list[Stage]) -> _Collectives:
+    # A block's forward or backward gathers the residual stream twice, and scatters it twice.
+    # Recomputing gathers twice more, and full checkpointing also scatters once more. Each table
+    # moves the stream twice.
+    tables = sum(stage.embedding + stage.head for stage in stages)
+    gathers = 2 * _runs(stages) + 2 * _count(stages, "op", "lean", "full")
+    scatters = 2 * _runs(stages) + _count(stages, "full") + 2 * tables
+    # With tensorwise scales, a gather moves float8.
+    narrow = sum(work.float8.values()) / len(work.float8) if work.recipe == "tensorwise" else 0
+    per_number = gathers * (work.width - narrow * (work.width - 1)) + scatters * work.width
+    size = forwards(work) * work.tokens * work.shape.dim * per_number
+    return _Collectives(work.layout.tensor, 1, size, forwards(work) * (gathers + scatters))
+
+
+def _context(work: Workload, stages: list[Stage]) -> _Collectives:
+    # Each run of attention exchanges its queries, keys and values, and then its output.
+    runs = forwards(work) * (_runs(stages) + _count(stages, "full"))
+    size = runs * work.tokens * work.width * 2 * (work.queries + work.keys)
+    return _Collectives(work.layout.context, work.layout.tensor, size, 2 * runs, ring=False)
+
+
+def _shard(work: Workload, stages: list[Stage]) -> _Collectives:
+    blocks, tables = work.blocks_and_tables(stages)
+    table = work.width * work.table
+    size = fetches(work) * (blocks * work.gathered_block + tables * table)
+    if work.regathers:  # backward gathers again, except for the head or a table that it shares
+        embedding = stages[0].embedding and not work.shape.tie_embeddings
+        again = blocks
+        if frozen := _count(stages, FORWARD_ONLY):  # FSDP prefetches the last of these in vain
+            again, embedding = blocks - frozen + 1, False
+        size += forwards(work) * (again * work.gathered_block + embedding * table)
+    size += reductions(work) * 4 * work.trained(stages)
+    if work.config.optimizer.name == "Muon":  # each matrix goes to its owner and back
+        size += 2 * work.width * sum(stage.trained_in_blocks for stage in stages) / work.shards
+    rounds = fetches(work) + work.regathers * forwards(work) + reductions(work)
+    return _Collectives(work.shards, work.layout.tensor, size, rounds * (blocks + tables))
+
+
+def _replicate(work: Workload, stages: list[Stage]) -> _Collectives:
+    # An all-reduce goes round the ring twice. A pipeline makes one after every pass.
+    layout = work.layout
+    rounds = 2 * (layout.accumulation if layout.pipeline > 1 else 1)
+    size = rounds * 4 * work.trained(stages) / work.shards
+    calls = rounds * work.blocks_and_tables(stages)[0]
+    return _Collectives(layout.replicate, layout.tensor * work.shards, size, calls)
+
+
+def _pipeline(work: Workload, stages: list[Stage]) -> _Collectives:
+    # A send is counted as a collective of two ranks, in which each sends half.
+    layout = work.layout
+    sends = forwards(work) * sum(stage.remote_neighbours for stage in stages)
+    size = 2 * sends * work.tokens * work.shape.dim * work.width / layout.tensor
+    stride = layout.world_size // layout.pipeline
+    return _Collectives(min(layout.pipeline, 2), stride, size, sends, ring=False)

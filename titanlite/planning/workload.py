@@ -1,7 +1,9 @@
 """Works out the sizes on one rank that follow from a run's policy. The estimates build on them."""
 
 import functools
+import itertools
 import math
+import operator
 from collections import Counter
 from typing import NamedTuple
 
@@ -12,35 +14,54 @@ from titanlite.float8.recipe import Recipe, kind_of
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.policy import Machine, Policy, resolve_policy
 
+FORWARD_ONLY = "forward only"  # the mode of a frozen block with nothing to train before it
+
 
 class Stage(NamedTuple):
     """One pipeline stage, or without pipelining the whole model."""
 
-    blocks: list[str]  # what each block recomputes: none, op, lean or full
+    blocks: tuple[str, ...]  # each block's entry in Workload.modes
     embedding: bool
     head: bool
+    trained_in_blocks: float  # its blocks' parameters that are not frozen
+    remote_neighbours: int  # how many of the stages before and after it are on another rank
 
 
 class Workload:
+    """The sizes on one rank. A table is the embedding's or the head's matrix.
+
+    Parameters are counted for one tensor-parallel rank, before FSDP shards them.
+    """
+
     def __init__(self, config: Config, policy: Policy) -> None:
         shape, layout, sharding = policy.shape, policy.layout, policy.sharding
         self.config, self.policy, self.shape, self.layout = config, policy, shape, layout
         self.width = 2 if policy.dtype == "bfloat16" else 4  # the bytes of a number in compute
-        self.compiled, self.fsdp = policy.compile_blocks, sharding is not None
+        self.gradient_width = self.width if policy.narrow_gradients else 4  # as the update reads it
+        self.compiled = policy.compile_blocks
+        self.fsdp = sharding is not None
         self.offloaded = policy.offload and policy.machine.gpu
         self.recipe = policy.float8.name if policy.float8 else None
         self.shards = layout.shard * layout.context
         self.tokens = layout.microbatch * policy.seq_len // layout.context  # the rows of a matmul
         self.microbatches = layout.local_batch // layout.microbatch  # in one pass of a pipeline
 
-        # Each of these counts what one tensor-parallel rank has, before FSDP shards it.
         tp = layout.tensor
-        self.linears, self.block, self.trainable_share = _sizes(shape, policy.inventory, tp)
-        self.table = shape.vocab_size * shape.dim / tp
-        self.queries = shape.n_heads * shape.head_dim // tp
-        # Context parallelism copies KV heads until each rank has one.
-        self.keys = math.lcm(shape.n_kv_heads // tp, layout.context) * shape.head_dim
+        self.linears = _matrix_sizes(shape, tp)
         self.float8 = _converted_shares(shape, policy.float8)
+        self._counts = _count_parameters(policy.inventory, shape)
+        self.block = self._counts.in_blocks / shape.n_layers / tp  # the mean block's parameters
+        self.table = shape.vocab_size * shape.dim / tp
+        self.trained_embedding = self.table * self._counts.trains_embedding
+        self.trained_head = self.table * self._counts.trains_head
+        # This is the share that is not frozen, of the blocks that have a backward.
+        self.backward_blocks = shape.n_layers - self.modes.count(FORWARD_ONLY)
+        trained = sum(self._counts.trained_by_block) / tp
+        self.trained_share = trained / self.block / max(1, self.backward_blocks)
+        # These are the columns of the queries and of the keys. Context parallelism copies KV heads
+        # until each rank has one.
+        self.queries = shape.n_heads * shape.head_dim // tp
+        self.keys = math.lcm(shape.n_kv_heads // tp, layout.context) * shape.head_dim
 
         # torch's pipeline stages put off resharding and reducing until a pass ends.
         piped, accumulates = layout.pipeline > 1, layout.accumulation > 1
@@ -58,18 +79,47 @@ class Workload:
         return self.block * self.width - narrow * converted * (self.width - 1)
 
     @functools.cached_property
+    def modes(self) -> tuple[str, ...]:
+        """Each block's checkpointing mode, or FORWARD_ONLY if backward never reaches it."""
+        frozen = 0
+        if not self.trained_embedding and self.layout.pipeline == 1:
+            frozen = len(list(itertools.takewhile(operator.not_, self._counts.trained_by_block)))
+        return (FORWARD_ONLY,) * frozen + self.policy.recompute[frozen:]
+
+    @functools.cached_property
     def ranks(self) -> list[list[Stage]]:
         """The stages of each pipeline rank."""
         ranks: list[list[Stage]] = [[] for _ in range(self.layout.pipeline)]
-        for layers, rank in zip(self.policy.stages, self.policy.stage_ranks, strict=True):
-            modes = list(self.policy.recompute[layers.start : layers.stop])
-            ranks[rank].append(Stage(modes, layers.start == 0, layers.stop == self.shape.n_layers))
+        owners = self.policy.stage_ranks
+        for index, (layers, rank) in enumerate(zip(self.policy.stages, owners, strict=True)):
+            own, nearby = slice(layers.start, layers.stop), owners[max(index - 1, 0) : index + 2]
+            stage = Stage(
+                blocks=self.modes[own],
+                embedding=layers.start == 0,
+                head=layers.stop == self.shape.n_layers,
+                trained_in_blocks=sum(self._counts.trained_by_block[own]) / self.layout.tensor,
+                remote_neighbours=sum(other != rank for other in nearby),
+            )
+            ranks[rank].append(stage)
         return ranks
 
     def blocks_and_tables(self, stages: list[Stage]) -> tuple[int, int]:
-        """Count these stages' blocks, and their vocabulary tables (the embedding and the head)."""
+        """Count these stages' blocks and tables."""
         tables = sum(each.embedding + each.head for each in stages) - self.shape.tie_embeddings
         return sum(len(each.blocks) for each in stages), tables
+
+    def parameters(self, stages: list[Stage]) -> float:
+        """Count these stages' parameters."""
+        blocks, tables = self.blocks_and_tables(stages)
+        return blocks * self.block + tables * self.table
+
+    def trained(self, stages: list[Stage]) -> float:
+        """Count these stages' parameters that are not frozen."""
+        head = 0 if self.shape.tie_embeddings else self.trained_head
+        return sum(
+            each.trained_in_blocks + each.embedding * self.trained_embedding + each.head * head
+            for each in stages
+        )
 
 
 def plan_workload(
@@ -81,23 +131,48 @@ def plan_workload(
 ) -> Workload:
     """Return the workload on such GPUs, or raise the error that training would raise."""
     machine = Machine(float8_matmul=device is None or device.float8_tflops is not None)
-    layout, inventory = (
-        resolve_layout(config, shape, world_size),
-        inventory or stock_inventory(shape),
-    )
-    return Workload(config, resolve_policy(config, shape, inventory, layout, machine))
+    layout = resolve_layout(config, shape, world_size)
+    policy = resolve_policy(config, shape, inventory or stock_inventory(shape), layout, machine)
+    return Workload(config, policy)
 
 
-# The search builds thousands of workloads, which share these answers.
+def check_with_torch(work: Workload) -> None:
+    """Raise training's error for the settings that only torch can judge, if there are any."""
+    policy = work.policy
+    if policy.backend != "inductor" and (policy.compile_blocks or policy.compile_loss):
+        from titanlite.parallel.compile import compiler
+
+        compiler(policy.backend)
+    if ":" in work.config.optimizer.name:
+        from titanlite.build import external_optimizer
+
+        external_optimizer(work.config, policy)
+
+
+class _Counts(NamedTuple):
+    in_blocks: int
+    trained_by_block: tuple[int, ...]
+    trains_embedding: bool
+    trains_head: bool
+
+
+# The search builds thousands of workloads, which share the answers of these three functions.
+@functools.lru_cache(maxsize=16)
+def _count_parameters(inventory: Inventory, shape: Shape) -> _Counts:
+    trained = [0] * shape.n_layers
+    for name, each in inventory.weights.items():
+        if name.startswith("layers.") and each.trainable:
+            trained[int(name.split(".")[1])] += each.numel
+    embedding = inventory.count("embedding.", trainable_only=True) > 0
+    head = embedding if shape.tie_embeddings else inventory.count("head.", trainable_only=True) > 0
+    return _Counts(inventory.count("layers."), tuple(trained), embedding, head)
+
+
 @functools.lru_cache(maxsize=64)
-def _sizes(
-    shape: Shape, inventory: Inventory, tp: int
-) -> tuple[dict[str, tuple[int, ...]], float, float]:
-    """Return the stock matmuls' sizes, a block's mean parameters, and the share that is trained."""
+def _matrix_sizes(shape: Shape, tp: int) -> dict[str, tuple[int, ...]]:
+    """Return the size of each of the stock block's matrices, on one tensor-parallel rank."""
     stock = stock_inventory(shape).block_linears
-    linears = {kind: stock[f"layers.0.{kind}"].split_size(tp) for kind in shape.linears}
-    block = inventory.count("layers.") / shape.n_layers / tp
-    return linears, block, inventory.count(trainable_only=True) / inventory.count()
+    return {kind: stock[f"layers.0.{kind}"].split_size(tp) for kind in shape.linears}
 
 
 @functools.lru_cache(maxsize=256)
