@@ -1,14 +1,14 @@
-"""Async tensor parallelism: inductor's pass, and a stand-in for symmetric memory on the CPU.
+"""Turns on async tensor parallelism, which is a pass of inductor, and lets it run on a CPU too.
 
-On the CPU the pass and the fused operators are torch's own. Only their two peer-to-peer transports are replaced,
-by gloo collectives. torch's test mode would replace the operators too, and so hide their faults.
+The fused operators move data through symmetric memory, which only GPUs have. On a CPU the pass and
+the operators are still torch's own, and gloo collectives replace their two transports. torch's test
+mode would replace the operators too, and so hide their faults.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from titanlite.shims.distributed import all_gather_bytes, resolve_group
+from titanlite.shims.patching import patch, patched
 
 INDUCTOR_OPTIONS = {"_micro_pipeline_tp": True}
 FUSED_OPS = (
@@ -28,6 +29,7 @@ FUSED_OPS = (
 
 
 def enable(mesh: DeviceMesh) -> None:
+    """Let the pass fuse the collectives of this mesh."""
     if mesh.device_type == "cpu":
         _emulate()
     else:  # deprecated, yet in torch 2.13 the pass fuses nothing without it
@@ -36,7 +38,7 @@ def enable(mesh: DeviceMesh) -> None:
 
 @contextlib.contextmanager
 def count_fused_calls() -> Iterator[list[str]]:
-    """Collects the fused operators that really run, which a warm compile cache cannot hide as it does the pass."""
+    """Collect the fused operators that run. The pass cannot tell, as a warm cache skips it."""
     calls: list[str] = []
 
     def counting(name: str) -> Any:
@@ -46,7 +48,7 @@ def count_fused_calls() -> Iterator[list[str]]:
             calls.append(name)
             return transport(*args, **kwargs)
 
-        return mock.patch.object(symmetric, name, run)
+        return patched(symmetric, name, run)
 
     with contextlib.ExitStack() as stack:
         for name in _IMPLEMENTATIONS:
@@ -89,7 +91,7 @@ def _produce_and_exchange(
     dist.all_to_all_single(out, mine, group=resolve_group(group))
 
 
-@functools.cache
+@functools.cache  # the cache keeps the registrations alive
 def _emulate() -> torch.library.Library:
     replacements: dict[str, Any] = {
         "_pipelined_multi_all_gather_and_consume": _gather_and_consume,
@@ -98,13 +100,13 @@ def _emulate() -> torch.library.Library:
         "_should_use_fused_all_gather_matmul_native": lambda *_: False,
         "_should_use_multimem_all_gather_matmul": lambda *_: False,
     }
-    vars(symmetric).update(replacements)
+    for name, replacement in replacements.items():
+        patch(symmetric, name, replacement)
     # The pass returns early on a build without NCCL.
     from torch._inductor.fx_passes import post_grad
 
-    post_grad.micro_pipeline_tp_pass = mock.patch.object(dist, "is_nccl_available", lambda: True)(
-        post_grad.micro_pipeline_tp_pass
-    )
+    with_nccl = patched(dist, "is_nccl_available", lambda: True)
+    patch(post_grad, "micro_pipeline_tp_pass", with_nccl(post_grad.micro_pipeline_tp_pass))
     library = torch.library.Library("symm_mem", "IMPL")
     for name in FUSED_OPS:
         library.impl(name, getattr(symmetric, f"_{name}"), "CPU")

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from titanlite.shims.patching import patch
+
 
 def torchrun(options: list[str], arguments: list[str], signals: Sequence[int]) -> None:
     """Run torchrun in this process. The ranks get the arguments, and these signals, unchanged."""
@@ -55,7 +57,7 @@ def _pass_signals_on(signals: Sequence[int]) -> None:
         for number in early:
             forward(number, None)
 
-    SubprocessContext._start = start_ranks  # type: ignore[method-assign,assignment]
+    patch(SubprocessContext, "_start", start_ranks)
 
 
 def allow_hosts_to_rejoin() -> None:

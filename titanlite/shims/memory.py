@@ -1,4 +1,4 @@
-"""The allocators: CUDA's snapshots, which torch documents under private names, and glibc's settings."""
+"""Tunes glibc's allocator, and takes snapshots of CUDA's, which torch does under private names."""
 
 import ctypes
 import platform
@@ -8,7 +8,10 @@ import torch
 
 
 def keep_freed_host_memory() -> None:
-    """As CUDA's caching allocator does. glibc gives large blocks back, and each step would fault them in again."""
+    """Have glibc keep freed memory for reuse, as CUDA's caching allocator does.
+
+    By default it gives large blocks back, and each step would fault them in again.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)

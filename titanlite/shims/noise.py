@@ -1,17 +1,19 @@
-"""Library messages that a user can do nothing about."""
+"""Hides the messages of libraries that a user can do nothing about."""
 
 import logging
 import warnings
 
 _WARNINGS = (
-    r".*(script_method|enable_symm_mem_for_group|all_gather_into_tensor|reduce_scatter_tensor).* is deprecated",
+    r".*(script_method|enable_symm_mem_for_group).* is deprecated",
+    r".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated",
     r".*(all_gather_tensor|_all_gather_base|_reduce_scatter_base).* is deprecated",
     r"DTensor random operators may not have complete support on cpu",
     r"(?s).*Overriding a previously registered kernel",
     r"TensorFloat32 tensor cores",
     r"(?s).*Online softmax is disabled",
     r"Profiler clears events|Warning: Profiler clears events",
-    # Inductor may hand back a view. That is safe in our block, which changes no input; a user's block is still warned.
+    # Inductor may hand back a view. That is safe in our block, which changes no input. A
+    # user's block still gets the warning.
     r"FSDP2-wrapped module \(FSDPBlock\) returned a view",
 )
 
@@ -19,7 +21,7 @@ _WARNINGS = (
 def silence_libraries() -> None:
     for pattern in _WARNINGS:
         warnings.filterwarnings("ignore", message=pattern)
-    # On import, torchao reports each CUDA library that it cannot load, and makes deprecated pytree calls.
+    # On import, torchao reports each CUDA library that it cannot load, and makes deprecated calls.
     for name in (
         "torchao",
         "torch.utils._pytree",

@@ -1,6 +1,7 @@
-"""Counting the bytes that tensors hold, real or fake.
+"""Counts the bytes that tensors hold, whether they are real or fake.
 
-torch's own trackers hook modules, so they refuse a second microbatch and see nothing inside compiled code.
+torch's own trackers hook modules, so they refuse a second microbatch and see nothing inside
+compiled code.
 """
 
 import contextlib
@@ -8,7 +9,6 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass_type,
 )
 from torch.utils._pytree import tree_leaves
+
+from titanlite.shims.patching import patched
 
 
 class Tracker(TorchDispatchMode):
@@ -50,6 +52,7 @@ class Tracker(TorchDispatchMode):
         return result
 
     def note(self, storage: torch.UntypedStorage) -> None:
+        """Record a storage that is new, or whose size has changed."""
         if id(storage) not in self._live:
             self._live[id(storage)] = [len(self.changes), 0]
             weakref.finalize(storage, self._free, id(storage))
@@ -64,41 +67,39 @@ class Tracker(TorchDispatchMode):
         self.changes.append((which, -size))
 
     def identify(self, tensors: Iterable[Tensor]) -> set[int]:
+        """Return the numbers of these tensors' storages, for `peak` to ignore."""
         return {self._live[id(each.untyped_storage())][0] for each in tensors}
 
     def peak(self, ignoring: set[int] | frozenset[int] = frozenset()) -> int:
-        return max(
-            itertools.accumulate(change for which, change in self.changes if which not in ignoring)
-        )
+        """Return the most bytes that were held at one time."""
+        changes = (change for which, change in self.changes if which not in ignoring)
+        return max(itertools.accumulate(changes))
 
 
 @contextlib.contextmanager
 def track_memory() -> Iterator[Tracker]:
-    """Compiled code is counted only if it is first loaded in here."""
+    """Track the tensors made in here. Compiled code counts only if it is first loaded in here."""
     tracker, resize = Tracker(), torch.UntypedStorage.resize_
     infer = ShardingPropagator._propagate_tensor_meta_non_cached
 
-    def resize_and_note(
-        storage: torch.UntypedStorage, size: int
-    ) -> None:  # how FSDP frees gathered weights
+    def resize_and_note(storage: torch.UntypedStorage, size: int) -> None:
+        # This is how FSDP frees gathered weights.
         resize(storage, size)
         tracker.note(storage)
 
-    def infer_unseen(
-        *args: Any,
-    ) -> Any:  # DTensor finds shapes by running operators on whole fake tensors
+    def infer_unseen(*args: Any) -> Any:
+        # DTensor finds shapes by running operators on whole fake tensors.
         with _disable_current_modes():
             return infer(*args)
 
-    def allocate(
-        size: Any, stride: Any, dtype: torch.dtype
-    ) -> Tensor:  # inductor's own bypasses the dispatcher
+    def allocate(size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+        # Inductor's own function bypasses the dispatcher.
         return torch.empty_strided(size, stride, dtype=dtype)
 
     with (
-        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_note),
-        mock.patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", infer_unseen),
-        mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", allocate),
+        patched(torch.UntypedStorage, "resize_", resize_and_note),
+        patched(ShardingPropagator, "_propagate_tensor_meta_non_cached", infer_unseen),
+        patched(torch._C._dynamo.guards, "_empty_strided_cpu", allocate),
         tracker,
     ):
         yield tracker
