@@ -1,4 +1,8 @@
-"""Checks across keys. Those that need the number of ranks are in parallel/layout.py."""
+"""Finds the problems of a config that involve several keys.
+
+The checks that need the number of ranks are in parallel/layout.py, and those that need the hardware
+are in parallel/policy.py.
+"""
 
 from collections.abc import Iterator
 
@@ -10,15 +14,14 @@ ZERO_BUBBLE = ("InterleavedZeroBubble", "ZBVZeroBubble")
 
 
 def stages_per_rank(config: Config) -> int:
-    parallelism = config.parallelism
-    single = (
-        parallelism.pipeline_parallel_degree == 1
-        or parallelism.pipeline_parallel_schedule in ("1F1B", "GPipe")
-    )
-    return 1 if single else 2
+    """Count the pipeline stages that each rank runs."""
+    if config.parallelism.pipeline_parallel_degree == 1:
+        return 1
+    return 1 if config.parallelism.pipeline_parallel_schedule in ("1F1B", "GPipe") else 2
 
 
 def config_problems(config: Config) -> list[str]:
+    """Return a message for each problem."""
     problems = [
         *_feature_problems(config),
         *_pipeline_problems(config),
@@ -40,50 +43,53 @@ def _feature_problems(config: Config) -> Iterator[str]:
     for name in config.model.converters:
         if ":" not in name:
             yield (
-                f'model.converters has "{name}", which is not supported.{did_you_mean(name, ["float8"])} '
-                "Use float8, or a function of your own as module:function."
+                f'model.converters has "{name}", which is not '
+                f"supported.{did_you_mean(name, ['float8'])} Use float8, or a function of your own "
+                "as module:function."
             )
     if config.parallelism.enable_async_tensor_parallel:
         if config.parallelism.tensor_parallel_degree == 1:
-            yield "parallelism.enable_async_tensor_parallel needs parallelism.tensor_parallel_degree above 1."
+            yield (
+                "parallelism.enable_async_tensor_parallel needs "
+                "parallelism.tensor_parallel_degree above 1."
+            )
         if not config.compile.covers("model") or config.compile.backend != "inductor":
             yield (
-                "parallelism.enable_async_tensor_parallel is a pass of the inductor compiler. Set compile.enable, "
-                'with "model" in compile.components and compile.backend = "inductor".'
+                "parallelism.enable_async_tensor_parallel is a pass of the inductor compiler. Set "
+                'compile.enable, with "model" in compile.components and compile.backend = '
+                '"inductor".'
             )
         if float8.enable and float8.emulate:
-            yield "parallelism.enable_async_tensor_parallel cannot fuse the matmuls of float8.emulate. Turn one off."
-    if (
-        float8.enable
-        and float8.enable_fsdp_float8_all_gather
-        and float8.recipe_name != "tensorwise"
-    ):
+            yield (
+                "parallelism.enable_async_tensor_parallel cannot fuse the matmuls of "
+                "float8.emulate. Turn one off."
+            )
+    gathers = float8.enable_fsdp_float8_all_gather
+    if float8.enable and gathers and float8.recipe_name != "tensorwise":
         yield (
-            f'float8.enable_fsdp_float8_all_gather cannot work with float8.recipe_name = "{float8.recipe_name}": '
-            "forward scales a weight by row and backward does not, so one gathered float8 copy cannot serve both. "
-            "Turn the float8 all-gather off, or use tensorwise."
+            "float8.enable_fsdp_float8_all_gather cannot work with float8.recipe_name = "
+            f'"{float8.recipe_name}": forward scales a weight by row and backward does not, so one '
+            "gathered float8 copy cannot serve both. Turn the float8 all-gather off, or use "
+            "tensorwise."
         )
-    if (
-        float8.enable
-        and float8.precompute_float8_dynamic_scale_for_fsdp
-        and not float8.enable_fsdp_float8_all_gather
-    ):
-        yield "float8.precompute_float8_dynamic_scale_for_fsdp needs float8.enable_fsdp_float8_all_gather."
+    if float8.enable and float8.precompute_float8_dynamic_scale_for_fsdp and not gathers:
+        yield (
+            "float8.precompute_float8_dynamic_scale_for_fsdp needs "
+            "float8.enable_fsdp_float8_all_gather."
+        )
     if config.optimizer.moment_dtype == "bfloat16" and config.optimizer.beta2 > 0.99:
         yield (
-            f"optimizer.beta2 = {config.optimizer.beta2} changes the second moment by less than bfloat16 can "
-            'resolve. Use at most 0.99, or optimizer.moment_dtype = "float32".'
+            f"optimizer.beta2 = {config.optimizer.beta2} changes the second moment by less than "
+            'bfloat16 can resolve. Use at most 0.99, or optimizer.moment_dtype = "float32".'
         )
     yield from _optimizer_problems(config.optimizer)
     if training.skip_grad_norm is not None and not training.max_skipped_steps:
         yield "training.skip_grad_norm needs training.max_skipped_steps above 0."
-    if (
-        profiling.enable_profiling
-        and profiling.profile_freq < profiling.profiler_warmup + profiling.profiler_active
-    ):
+    profiled = profiling.profiler_warmup + profiling.profiler_active
+    if profiling.enable_profiling and profiling.profile_freq < profiled:
         yield (
-            f"profiling.profile_freq = {profiling.profile_freq} is less than profiling.profiler_warmup + "
-            f"profiling.profiler_active = {profiling.profiler_warmup + profiling.profiler_active}. Raise it."
+            f"profiling.profile_freq = {profiling.profile_freq} is less than "
+            f"profiling.profiler_warmup + profiling.profiler_active = {profiled}. Raise it."
         )
 
 
@@ -91,8 +97,8 @@ def _optimizer_problems(optimizer: Optimizer) -> Iterator[str]:
     if ":" not in optimizer.name:
         if optimizer.options:
             yield (
-                f'optimizer.options is for a class named as module:Class, not for "{optimizer.name}". '
-                "Use the other keys of [optimizer]."
+                "optimizer.options is for a class named as module:Class, not for "
+                f'"{optimizer.name}". Use the other keys of [optimizer].'
             )
         return
     for key in sorted({"lr", "weight_decay", "params"} & optimizer.options.keys()):
@@ -108,43 +114,63 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
     if parallelism.pipeline_parallel_degree == 1:
         return
     if (schedule := parallelism.pipeline_parallel_schedule) in ZERO_BUBBLE:
-        start = f'parallelism.pipeline_parallel_schedule = "{schedule}" runs backward in two halves, which'
+        named = f'parallelism.pipeline_parallel_schedule = "{schedule}"'
+        start = f"{named} runs backward in two halves, which"
         if config.compile.covers("model"):
-            yield f"{start} a compiled block cannot. Use Interleaved1F1B, or turn compile.enable off."
+            yield (
+                f"{start} a compiled block cannot. Use Interleaved1F1B, or turn compile.enable off."
+            )
         if config.activation_checkpoint.mode != "none":
-            yield f'{start} checkpointing cannot serve. Use Interleaved1F1B, or activation_checkpoint.mode = "none".'
+            yield (
+                f"{start} checkpointing cannot serve. Use Interleaved1F1B, or "
+                'activation_checkpoint.mode = "none".'
+            )
         if parallelism.fsdp_reshard_after_forward == "always":
-            yield f'{start} needs gathered weights. Use parallelism.fsdp_reshard_after_forward = "never".'
+            yield (
+                f"{start} needs gathered weights. Use parallelism.fsdp_reshard_after_forward = "
+                '"never".'
+            )
 
 
 def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
-    """What keeps this shape from being split as the config asks."""
+    """Yield each reason why this shape cannot be split as the config asks."""
     parallelism = config.parallelism
     tp, cp = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
     start = f"parallelism.tensor_parallel_degree = {tp} does not divide"
     if shape.n_kv_heads % tp:
-        yield f"{start} the model's {shape.n_kv_heads} KV heads. Use {either(divisors(shape.n_kv_heads))}."
+        yield (
+            f"{start} the model's {shape.n_kv_heads} KV heads. Use "
+            f"{either(divisors(shape.n_kv_heads))}."
+        )
     else:
         if shape.ffn_dim % tp == 0 and (runs := shape.ffn_dim // shape.gate_run) % tp:
-            yield f"{start} the {runs} gate/up runs of model.ffn_dim = {shape.ffn_dim}. Use a degree of at most 16."
+            yield (
+                f"{start} the {runs} gate/up runs of model.ffn_dim = {shape.ffn_dim}. Use a degree "
+                "of at most 16."
+            )
         for key, size in (("ffn_dim", shape.ffn_dim), ("vocab_size", shape.vocab_size)):
             if size % tp:
-                yield f"{start} model.{key} = {size}. Use another degree, or model.{key} = {size + -size % tp}."
+                yield (
+                    f"{start} model.{key} = {size}. Use another degree, or model.{key} = "
+                    f"{size + -size % tp}."
+                )
         if (heads := shape.n_heads // tp) % cp:
             yield (
-                f"parallelism.context_parallel_degree = {cp} does not divide the {heads} query heads of a "
-                f"tensor-parallel rank. Use {either(divisors(heads))}."
+                f"parallelism.context_parallel_degree = {cp} does not divide the {heads} query "
+                f"heads of a tensor-parallel rank. Use {either(divisors(heads))}."
             )
     if (pp := parallelism.pipeline_parallel_degree) > 1:
         if shape.tie_embeddings:
             yield (
-                f"parallelism.pipeline_parallel_degree = {pp} would put the tied embedding and head on different "
-                "ranks. Use another kind of parallelism, or model.tie_embeddings = false."
+                f"parallelism.pipeline_parallel_degree = {pp} would put the tied embedding and "
+                "head on different ranks. Use another kind of parallelism, or "
+                "model.tie_embeddings = false."
             )
         if (stages := pp * stages_per_rank(config)) > shape.n_layers:
             yield (
-                f"parallelism.pipeline_parallel_degree = {pp} with {parallelism.pipeline_parallel_schedule} makes "
-                f"{stages} stages, more than the model's {shape.n_layers} layers. Lower the degree."
+                f"parallelism.pipeline_parallel_degree = {pp} with "
+                f"{parallelism.pipeline_parallel_schedule} makes {stages} stages, more than the "
+                f"model's {shape.n_layers} layers. Lower the degree."
             )
     if config.float8.enable and config.float8.head and shape.dim % 16:
         yield f"float8.head needs model.dim = {shape.dim} to be a multiple of 16."

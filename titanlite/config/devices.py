@@ -1,4 +1,7 @@
-"""The one table of devices, for MFU and for planning. Rates are the makers' dense figures."""
+"""Describes the GPUs that the planner and the logged MFU know.
+
+Rates are the makers' figures for dense matrices.
+"""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -15,12 +18,9 @@ class Device:
     memory_gib: float
     memory_gbs: float = 2000  # GB/s
     link_gbs: float = 25  # one way, to the other GPUs of a host; this is PCIe 4
-    network_gbs: float = (
-        12.5  # one way and per GPU, to other hosts; it depends on the cluster, so it is a guess
-    )
-    sustained: float = (
-        0.7  # the share of the peak that large matmuls keep up, under the power limit; assumed
-    )
+    # The next two are assumptions.
+    network_gbs: float = 12.5  # one way and for each GPU, to other hosts
+    sustained: float = 0.7  # the share of the peak that large matmuls keep up
     per_host: int = 8
 
 
@@ -41,12 +41,13 @@ FIGURES = [each.name for each in fields(Device) if each.name != "words"]
 
 
 def find_device(reported_name: str) -> Device | None:
+    """Return the device that the driver calls by this name, if it is known."""
     words = reported_name.lower().replace("-", " ").split()
     return next((each for each in DEVICES.values() if set(each.words) <= set(words)), None)
 
 
 def parse_device(text: str) -> Device:
-    """A name, figures, or both: `h100-80gb,network_gbs=25` or `memory_gib=48,bf16_tflops=300`."""
+    """Read a device's name, its figures, or both, as in `h100-80gb,network_gbs=25`."""
     items = [each.strip().lower() for each in text.split(",") if each.strip()]
     name = items.pop(0) if items and "=" not in items[0] else None
     figures: dict[str, Any] = {}
@@ -54,25 +55,24 @@ def parse_device(text: str) -> Device:
         key, _, value = (each.strip() for each in item.partition("="))
         if key not in FIGURES:
             raise ConfigError(
-                f'--device has "{item}".{did_you_mean(key, FIGURES)} The figures are {either(FIGURES)}.'
+                f'--device has "{item}".{did_you_mean(key, FIGURES)} The figures are '
+                f"{either(FIGURES)}."
             )
         try:
             figures[key] = (int if key == "per_host" else float)(value)
         except ValueError:
             figures[key] = math.nan
         if not 0 < figures[key] <= (1 if key == "sustained" else 1e6):
-            wanted = {"sustained": "share, up to 1", "per_host": "whole number"}.get(
-                key, "number, up to a million"
-            )
+            special = {"sustained": "share, up to 1", "per_host": "whole number"}
+            wanted = special.get(key, "number, up to a million")
             raise ConfigError(f'--device has "{item}". Give {key} a positive {wanted}.')
-    if known := next(
-        (each for key, each in DEVICES.items() if name == key or (name,) == each.words), None
-    ):
-        return replace(known, **figures)
+    for key, known in DEVICES.items():
+        if name == key or (name,) == known.words:
+            return replace(known, **figures)
     if name or not {"memory_gib", "bf16_tflops"} <= set(figures):
         raise ConfigError(
-            f'--device "{text}" is not a known device.{did_you_mean(name or "", DEVICES)} Use {either(DEVICES)}, '
-            "or describe yours, as in memory_gib=48,bf16_tflops=300."
+            f'--device "{text}" is not a known device.{did_you_mean(name or "", DEVICES)} Use '
+            f"{either(DEVICES)}, or describe yours, as in memory_gib=48,bf16_tflops=300."
         )
     figures.setdefault("float8_tflops", None)
     return Device((), **figures)

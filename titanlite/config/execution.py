@@ -1,4 +1,4 @@
-"""The keys that say how the work is carried out: parallelism, recomputation, compile, float8."""
+"""Defines the keys for parallelism, activation checkpointing, compile and float8."""
 
 from typing import Annotated, Literal
 
@@ -23,7 +23,8 @@ class Parallelism(Section):
     data_parallel_shard_degree: Automatic = -1
     """Ranks that shard one copy with FSDP2. -1 takes all that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """Free gathered weights after forward. never is ZeRO-2; default is always, except under pipelining."""
+    """Free gathered weights after forward. never is ZeRO-2; default is always, except under
+    pipelining."""
     tensor_parallel_degree: PositiveInt = 1
     """Ranks that split each matmul, with sequence parallelism and a vocabulary-sharded loss."""
     enable_async_tensor_parallel: bool = False
@@ -46,7 +47,8 @@ class ActivationCheckpoint(Section):
     mode: Literal["none", "selective", "full"] = "selective"
     """full recomputes every block."""
     selective_ac_option: Annotated[str, AfterValidator(_policy)] = "2"
-    """op recomputes no matmul, lean also recomputes gate/up, and a number N recomputes every Nth block."""
+    """op recomputes no matmul, lean also recomputes gate/up, and a number N recomputes every Nth
+    block."""
 
 
 class Compile(Section):
@@ -71,7 +73,8 @@ class Float8(Section):
     recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = None
     """How tensors are scaled. Unset: tensorwise."""
     filter_fqns: Names = []
-    """Layers whose name contains one of these stay in high precision. auto_filter_small_kn stands for small layers."""
+    """Layers whose name contains one of these stay in high precision. auto_filter_small_kn stands
+    for small layers."""
     enable_fsdp_float8_all_gather: bool = False
     """Gather weights in float8. Tensorwise only."""
     precompute_float8_dynamic_scale_for_fsdp: bool = False

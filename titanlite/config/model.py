@@ -1,4 +1,4 @@
-"""The keys that choose the model and its tokenizer."""
+"""Defines the keys that choose the model and its tokenizer."""
 
 from typing import Annotated, Literal
 
@@ -15,12 +15,13 @@ class Model(Section):
     flavor: str = "debugmodel"
     """The preset size within the family, such as 8B."""
     tokenizer_path: str | None = None
-    """bytes, a SentencePiece or tiktoken .model, a tokenizer.json, a folder or a Hub id. Unset: that of
-    checkpoint.initial_load_path, or else bytes."""
+    """bytes, a SentencePiece or tiktoken .model, a tokenizer.json, a folder or a Hub id. Unset:
+    that of checkpoint.initial_load_path, or else bytes."""
     block: str | None = None
     """A block of your own, as module:Class, a subclass of titanlite.models.Block."""
     converters: Names = []
-    """Changes made to the model before it is sharded: float8, or a function of your own as module:function."""
+    """Changes made to the model before it is sharded: float8, or a function of your own as
+    module:function."""
     print_after_conversion: bool = False
     """Log the model's modules."""
     document_masking: bool = False

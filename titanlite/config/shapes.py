@@ -1,4 +1,4 @@
-"""A model's shape, the presets, and the counts that follow from a shape."""
+"""Defines a model's shape and the preset shapes, and counts what follows from a shape."""
 
 import math
 from dataclasses import dataclass, fields
@@ -56,9 +56,10 @@ class Shape:
 
     @property
     def gate_run(self) -> int:
-        """gate_up alternates runs of this many gate rows and up rows.
+        """The number of gate rows, and then of up rows, that alternate in the gate_up matrix.
 
-        Runs let the activation load whole vectors. They divide any shard of the width, for up to 16 shards.
+        Such runs let the activation load whole vectors. They divide any shard of the width, for up
+        to 16 shards.
         """
         return max(1, min(64, (self.ffn_dim & -self.ffn_dim) // 16))
 
@@ -77,15 +78,18 @@ class Shape:
     @property
     def parameters(self) -> int:
         tables = 1 if self.tie_embeddings else 2
-        return (
-            self.n_layers * self.block_parameters + self.dim + tables * self.vocab_size * self.dim
-        )
+        blocks = self.n_layers * self.block_parameters
+        return blocks + self.dim + tables * self.vocab_size * self.dim
 
     def block_flops(self, seq_len: int) -> int:
+        """Count the FLOPs of a block's forward and backward, for one token."""
         return 6 * self.block_parameters + 12 * self.n_heads * self.head_dim * seq_len
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward. The head counts, tied or not; masking and recomputation do not."""
+        """Count the FLOPs of forward and backward, for one token.
+
+        The head counts, whether or not it is tied. Masking and recomputation do not.
+        """
         return self.n_layers * self.block_flops(seq_len) + 6 * (self.vocab_size + 1) * self.dim
 
 
@@ -100,7 +104,8 @@ def _family(
 
 
 _TIED: dict[str, Any] = {"tie_embeddings": True}
-# dim, layers, heads, KV heads (None: as many as heads), FFN width, the rest
+# A row has the width, the layers, the heads, the KV heads (None for as many as heads), the
+# feed-forward width, and any other keys.
 PRESETS = {
     "llama2": _family(
         {"vocab_size": 32000, "rope_theta": 1e4},
@@ -154,7 +159,7 @@ PRESETS = {
 
 
 def shape_overrides(model: Model) -> dict[str, Any]:
-    """The shape keys that the config sets."""
+    """Return the shape keys that the config sets."""
     return {
         each.name: value
         for each in fields(Shape)
@@ -163,25 +168,26 @@ def shape_overrides(model: Model) -> dict[str, Any]:
 
 
 def model_shape(model: Model) -> Shape:
+    """Return the flavor's shape, with the changes that the config makes to it."""
     flavors = PRESETS[model.name]
-    preset = next(
-        (each for name, each in flavors.items() if name.lower() == model.flavor.lower()), None
-    )
+    preset = {name.lower(): each for name, each in flavors.items()}.get(model.flavor.lower())
     if preset is None:
         raise ConfigError(
-            f'model.flavor = "{model.flavor}" is not a {model.name} flavor.{did_you_mean(model.flavor, flavors)} '
-            f"Use {either(flavors)}."
+            f'model.flavor = "{model.flavor}" is not a {model.name} '
+            f"flavor.{did_you_mean(model.flavor, flavors)} Use {either(flavors)}."
         )
     keys = preset | shape_overrides(model)
     dim, heads = keys["dim"], keys["n_heads"]
     problems = []
     if "head_dim" not in keys and dim % heads:
         problems.append(
-            f"model.n_heads = {heads} does not divide model.dim = {dim}. Change one, or set model.head_dim."
+            f"model.n_heads = {heads} does not divide model.dim = {dim}. Change one, or set "
+            "model.head_dim."
         )
     elif keys.setdefault("head_dim", dim // heads) % 2:
         problems.append(
-            f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even width."
+            f"model.head_dim = {keys['head_dim']} is odd, and RoPE rotates pairs. Use an even "
+            "width."
         )
     kv_heads = keys["n_kv_heads"] = keys["n_kv_heads"] or heads
     if heads % kv_heads:
@@ -195,7 +201,7 @@ def model_shape(model: Model) -> Shape:
 
 
 def model_title(model: Model) -> str:
-    """For people. A flavor that other keys or a loaded model have reshaped would mislead them."""
+    """Name the model for a reader. The flavor is left out if the model's size differs from it."""
     shape = model_shape(model)
     if shape.parameters == model_shape(Model(name=model.name, flavor=model.flavor)).parameters:
         return f"{model.name} {model.flavor}"

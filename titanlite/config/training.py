@@ -1,4 +1,4 @@
-"""The keys that steer training: the batch, the optimizer, its schedule and the seed."""
+"""Defines the keys that steer training: the batch, the optimizer, its schedule and the seed."""
 
 from typing import Annotated, Any, Literal
 
@@ -31,7 +31,8 @@ class Training(Section):
     local_batch_size: PositiveInt = 8
     """Sequences per forward pass on one data-parallel rank."""
     global_batch_size: Automatic = -1
-    """Sequences per optimizer step, reached by gradient accumulation. -1 is one local batch per rank."""
+    """Sequences per optimizer step, reached by gradient accumulation. -1 is one local batch per
+    rank."""
     steps: PositiveInt = 10000
     """The step after which the run stops."""
     max_norm: NonNegativeFloat = 1.0
@@ -39,13 +40,16 @@ class Training(Section):
     z_loss: NonNegativeFloat = 0.0
     """The weight of the squared log-normalizer, which keeps logits from drifting. 1e-4 is usual."""
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Weights stay in float32."""
+    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Weights stay in
+    float32."""
     mixed_precision_reduce: Literal["float32"] = "float32"
     """The precision in which gradients are summed."""
     gather_once_per_step: bool = False
-    """Cast and gather weights once per optimizer step, not per microbatch. Holds a whole low-precision copy."""
+    """Cast and gather weights once per optimizer step, not per microbatch. Holds a whole
+    low-precision copy."""
     reduce_once_per_step: bool = False
-    """Reduce gradients once per optimizer step, not per microbatch. Holds whole float32 gradients."""
+    """Reduce gradients once per optimizer step, not per microbatch. Holds whole float32
+    gradients."""
     loss_chunk_tokens: PositiveInt | None = None
     """The most tokens whose logits exist at once. Unset: 2048 on a GPU and 512 on a CPU."""
     enable_cpu_offload: bool = False
@@ -53,7 +57,8 @@ class Training(Section):
     gc_freq: PositiveInt = 50
     """Steps between Python garbage collections, which all ranks then make together."""
     max_skipped_steps: NonNegativeInt = 0
-    """How many bad steps (non-finite, or above skip_grad_norm) the run may skip before it stops."""
+    """How many bad steps (non-finite, or above skip_grad_norm) the run may skip before it
+    stops."""
     skip_grad_norm: PositiveFloat | None = None
     """A step whose gradient norm, before clipping, exceeds this is a bad step."""
     time_limit_minutes: PositiveFloat | None = None

@@ -1,4 +1,4 @@
-"""The learning rate, as a pure function of the step."""
+"""Computes the learning rate, as a pure function of the step."""
 
 import math
 
@@ -12,19 +12,18 @@ DECAYS = {
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """The rate of update `step`, counted from 1. The floor is reached one step after the schedule's last."""
+    """Return the rate of update `step`, counted from 1.
+
+    The rate reaches its floor one step after the schedule's last.
+    """
     schedule, peak = config.lr_scheduler, config.optimizer.lr
     total = schedule.total_steps or config.training.steps
     warmup = min(schedule.warmup_steps, total)
     if step <= warmup:
         return peak * step / warmup
-    decay = (
-        total - warmup
-        if schedule.decay_ratio is None
-        else min(round(total * schedule.decay_ratio), total - warmup)
-    )
+    decay = total - warmup
+    if schedule.decay_ratio is not None:
+        decay = min(round(total * schedule.decay_ratio), decay)
     progress = min(max(step - 1 - (total - decay), 0) / decay, 1) if decay else 0
-    return peak * (
-        schedule.min_lr_factor
-        + (1 - schedule.min_lr_factor) * DECAYS[schedule.decay_type](progress)
-    )
+    floor = schedule.min_lr_factor
+    return peak * (floor + (1 - floor) * DECAYS[schedule.decay_type](progress))

@@ -1,4 +1,7 @@
-"""The arithmetic of a layout: degrees, batch sizes and pipeline stages. It does not import torch."""
+"""Works out how the ranks share a run: the degrees, the batch sizes and the pipeline's stages.
+
+This file does not import torch, so the planner can use it too.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -10,7 +13,10 @@ from titanlite.errors import ConfigError, either
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with the degrees in this order, the last varying fastest."""
+    """The degree of each kind of parallelism, and the batch sizes that follow.
+
+    Ranks are numbered with the degrees in this order, the last varying fastest.
+    """
 
     pipeline: int
     replicate: int
@@ -23,6 +29,7 @@ class Layout:
 
     @property
     def data(self) -> int:
+        """The number of data-parallel ranks, each of which reads its own sequences."""
         return self.replicate * self.shard
 
     @property
@@ -31,30 +38,25 @@ class Layout:
 
     @property
     def accumulation(self) -> int:
+        """The number of passes whose gradients add up to one optimizer step."""
         return self.global_batch // (self.data * self.local_batch)
 
     def __str__(self) -> str:
         names = ("pipeline", "replicate", "shard", "context", "tensor")
-        return (
-            " x ".join(f"{name} {n}" for name in names if (n := getattr(self, name)) > 1)
-            or "one process"
-        )
+        used = [f"{name} {n}" for name in names if (n := getattr(self, name)) > 1]
+        return " x ".join(used) or "one process"
 
 
 def resolve_layout(
     config: Config, shape: Shape, world_size: int, saved_global_batch: int | None = None
 ) -> Layout:
-    """The layout, or a ConfigError with every reason why it cannot run.
+    """Return the layout, or raise a ConfigError with every reason why it cannot run.
 
     A resumed run passes the global batch that it had, which it keeps unless the config names one.
     """
     p = config.parallelism
-    replicate, cp, tp = (
-        p.data_parallel_replicate_degree,
-        p.context_parallel_degree,
-        p.tensor_parallel_degree,
-    )
-    pp, shard = p.pipeline_parallel_degree, p.data_parallel_shard_degree
+    replicate, shard = p.data_parallel_replicate_degree, p.data_parallel_shard_degree
+    pp, cp, tp = p.pipeline_parallel_degree, p.context_parallel_degree, p.tensor_parallel_degree
     others = pp * replicate * cp * tp
     problems = list(shape_problems(config, shape))
     if world_size % others or shard not in (-1, world_size // others):
@@ -81,21 +83,23 @@ def resolve_layout(
 
 
 def _batches(config: Config, ranks: int, saved: int | None) -> tuple[int, int]:
+    """Return the global batch, and the largest local batch that suits it and the config."""
     total, local = config.training.global_batch_size, config.training.local_batch_size
     named = f"training.global_batch_size = {total}"
     if inherited := total == -1:
         total, named = saved or local * ranks, f"The checkpoint's global batch of {saved}"
     if total % ranks:
         raise ConfigError(
-            f"{named} cannot be shared by {ranks} data-parallel ranks. Use a number of ranks that divides it, "
-            f"or training.global_batch_size = {total + -total % ranks}."
+            f"{named} cannot be shared by {ranks} data-parallel ranks. Use a number of ranks that "
+            f"divides it, or training.global_batch_size = {total + -total % ranks}."
         )
     share = total // ranks
     fitting = [size for size in range(1, min(local, share) + 1) if share % size == 0]
     if share > local and share % local and not inherited:
         raise ConfigError(
-            f"{named} is not a multiple of training.local_batch_size = {local} x {ranks} data-parallel ranks. "
-            f"Use a local batch of {either(fitting)}, or a global batch of {total + -total % (local * ranks)}."
+            f"{named} is not a multiple of training.local_batch_size = {local} x {ranks} "
+            f"data-parallel ranks. Use a local batch of {either(fitting)}, or a global batch of "
+            f"{total + -total % (local * ranks)}."
         )
     return total, fitting[-1]
 
@@ -105,15 +109,13 @@ def _token_problems(config: Config, layout: Layout) -> list[str]:
     if (validation := config.validation).enable:
         rows = validation.local_batch_size or config.training.local_batch_size
         batches["validation"] = (rows, validation.seq_len or config.training.seq_len)
-    needs = {
-        "parallelism.tensor_parallel_degree x context_parallel_degree": layout.tensor
-        * layout.context
-    }
+    pieces = layout.tensor * layout.context
+    needs = {"parallelism.tensor_parallel_degree x context_parallel_degree": pieces}
     if config.float8.enable:
         needs["float8"] = 16 * layout.context
     return [
-        f"A {section} microbatch of {rows} x {section}.seq_len = {length} has {rows * length} tokens, and {who} needs "
-        f"a multiple of {multiple}. Change the batch size or the length."
+        f"A {section} microbatch of {rows} x {section}.seq_len = {length} has {rows * length} "
+        f"tokens, and {who} needs a multiple of {multiple}. Change the batch size or the length."
         for section, (rows, length) in batches.items()
         for who, multiple in needs.items()
         if rows * length % multiple
@@ -124,13 +126,13 @@ def _pipeline_problems(config: Config, layout: Layout) -> list[str]:
     if layout.pipeline == 1:
         return []
     size, schedule = layout.microbatch, config.parallelism.pipeline_parallel_schedule
-    start = f"A local batch of {layout.local_batch} and parallelism.pipeline_parallel_microbatch_size = {size}"
+    key = "parallelism.pipeline_parallel_microbatch_size"
+    start = f"A local batch of {layout.local_batch} and {key} = {size}"
     count = layout.local_batch // size
     if layout.local_batch % size:
         return [f"{start} do not divide. Change one."]
-    if (count < layout.pipeline and schedule != "GPipe") or (
-        stages_per_rank(config) > 1 and count % layout.pipeline
-    ):
+    too_few = count < layout.pipeline and schedule != "GPipe"
+    if too_few or (stages_per_rank(config) > 1 and count % layout.pipeline):
         needed = "at least" if stages_per_rank(config) == 1 else "a multiple of"
         return [
             f"{start} give {count} microbatches, and {schedule} needs {needed} {layout.pipeline}. "
@@ -148,7 +150,7 @@ def stage_layers(config: Config, shape: Shape) -> list[range]:
 
 @functools.lru_cache(maxsize=256)  # the planner's search asks thousands of times
 def _balance(layers: int, stages: int, head: float) -> list[range]:
-    """`head` is the head's work, counted in blocks."""
+    """Deal the layers out to the stages. `head` is the head's work, counted in blocks."""
     counts = [1] * stages
     for _ in range(layers - stages):
         # Ties go to later stages, which hold fewer microbatches at once.
@@ -157,10 +159,9 @@ def _balance(layers: int, stages: int, head: float) -> list[range]:
 
 
 def stage_ranks(config: Config) -> list[int]:
-    """The pipeline rank that runs each stage."""
+    """Return the pipeline rank that runs each stage."""
     ranks = list(range(config.parallelism.pipeline_parallel_degree))
     if stages_per_rank(config) == 1:
         return ranks
-    return ranks + (
-        ranks[::-1] if config.parallelism.pipeline_parallel_schedule == "ZBVZeroBubble" else ranks
-    )
+    turns_back = config.parallelism.pipeline_parallel_schedule == "ZBVZeroBubble"
+    return ranks + (ranks[::-1] if turns_back else ranks)

@@ -1,4 +1,7 @@
-"""Runs a function on several ranks of this host, without torchrun. `titanlite verify` and the tests use it."""
+"""Runs a function on several ranks of this host, without torchrun.
+
+`titanlite verify` and the tests use it.
+"""
 
 import os
 import tempfile
@@ -19,8 +22,8 @@ from titanlite.shims.noise import silence_libraries
 def run_ranks(
     size: int, function: Callable[..., Any], *arguments: Any, gpus: bool = False
 ) -> list[Any]:
-    """What `function(*arguments)` returns on each rank of a new process group."""
-    # Forking from a server that has imported torch saves each rank several seconds, and shares that memory.
+    """Return what `function(*arguments)` returns on each rank of a new process group."""
+    # Forking from a server that has imported torch saves each rank several seconds, and memory.
     multiprocessing.set_forkserver_preload(["titanlite.shims.preload"])
     hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder:
@@ -31,9 +34,8 @@ def run_ranks(
             for refusal in Path(folder).glob("error-*"):
                 raise torch.load(refusal, weights_only=False) from None
             raise
-        return [
-            torch.load(Path(folder, f"result-{rank}"), weights_only=False) for rank in range(size)
-        ]
+        results = [Path(folder, f"result-{rank}") for rank in range(size)]
+        return [torch.load(each, weights_only=False) for each in results]
 
 
 def _rank(
@@ -49,10 +51,8 @@ def _rank(
     silence_libraries()
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     store = dist.FileStore(str(folder / "store"), size)
-    backend = backend_for(local_device())
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=15)
-    )
+    backend, timeout = backend_for(local_device()), timedelta(minutes=15)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     try:
         torch.save(function(*arguments), folder / f"result-{rank}")
     except (ConfigError, RunError) as error:

@@ -1,4 +1,7 @@
-"""This process's place among the ranks: its device, its meshes, and the few collectives that the loop makes."""
+"""Connects this process to the other ranks, and tells it its place among them.
+
+That place is its device, its coordinates in the layout, and the device meshes that it belongs to.
+"""
 
 import os
 import resource
@@ -18,10 +21,12 @@ from titanlite.shims.launcher import fresh_store
 
 
 def launched_size() -> int:
+    """Count the ranks that the launcher started."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def local_device() -> torch.device:
+    """Select this rank's GPU and return it, or return the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -35,7 +40,10 @@ def local_device() -> torch.device:
 
 
 def backend_for(device: torch.device) -> str:
-    """Host tensors go over gloo even on GPUs, so that agreeing on a flag never waits for the device."""
+    """Return the backend of the process groups.
+
+    Host tensors go over gloo even on GPUs, so that agreeing on a flag never waits for the device.
+    """
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
@@ -43,12 +51,10 @@ def connect(config: Config, device: torch.device) -> None:
     """Join the other ranks. One process needs no group, except for FSDP's offloading."""
     if dist.is_initialized() or (launched_size() == 1 and not config.training.enable_cpu_offload):
         return
-    if (
-        device.type == "cuda"
-    ):  # gloo opens a socket to every rank of every group, and 1,024 is a common limit
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+    if device.type == "cuda":
+        # gloo opens a socket to every rank of every group, and 1,024 files is a common limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     timeout = timedelta(seconds=config.comm.init_timeout_seconds)
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     meeting = alone if launched_size() == 1 else fresh_store(timeout)
@@ -61,8 +67,10 @@ def disconnect() -> None:
 
 
 class World:
+    """One rank's view of all the ranks."""
+
     def __init__(self, layout: Layout, device: torch.device, *, meshed: bool) -> None:
-        """Without `meshed` this is one process that never communicates."""
+        """Make the meshes. Without `meshed` this is one process that never communicates."""
         self.layout, self.device, self.size = layout, device, layout.world_size
         self.rank = dist.get_rank() if meshed else 0
         above, self.tensor_rank = divmod(self.rank, layout.tensor)
@@ -72,12 +80,8 @@ class World:
         self._meshes: dict[str, DeviceMesh] = {}
         if meshed:
             # FSDP shards weights over the context-parallel ranks too: to it they are more data.
-            sizes = (
-                layout.pipeline,
-                layout.replicate,
-                layout.shard * layout.context,
-                layout.tensor,
-            )
+            shards = layout.shard * layout.context
+            sizes = (layout.pipeline, layout.replicate, shards, layout.tensor)
             self.mesh = self._add_mesh(sizes, ("pipeline", "replicate", "shard", "tensor"))
             if layout.context > 1:
                 rest = self.size // (layout.context * layout.tensor)
@@ -89,10 +93,14 @@ class World:
         return mesh
 
     def axis(self, *names: str) -> DeviceMesh:
+        """Return this rank's mesh along the named axes."""
         return self._meshes[names[0]][names]
 
     def weight_group(self) -> dist.ProcessGroup:
-        """The ranks that together hold one copy of this stage's weights. A collective, the first time."""
+        """Return the ranks that together hold one copy of this stage's weights.
+
+        The first call is a collective.
+        """
         if "weights" not in self._meshes:
             copies = self.layout.pipeline * self.layout.replicate
             self._add_mesh((copies, self.size // copies), ("copies", "weights"))
@@ -109,7 +117,7 @@ class World:
         return tensor
 
     def close(self) -> None:
-        """For a process that goes on to build another model: each group keeps threads running."""
+        """Destroy the meshes' groups, each of which keeps threads running."""
         groups = {mesh.get_group(name) for name, mesh in self._meshes.items()} - {dist.group.WORLD}
         for group in sorted(groups, key=lambda each: each.group_name):
             dist.destroy_process_group(group)
