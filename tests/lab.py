@@ -61,8 +61,11 @@ class SometimesBlock(Block):
 
     def __init__(self, shape):
         super().__init__(shape)
-        self.first, self.second = (Linear(shape.dim, shape.dim) for _ in range(2))
+        self.first, self.second = (Linear(shape.dim, shape.dim, role=SHARED) for _ in range(2))
 
     def forward(self, x, context):
-        x = x + (self.first if x[0, 0] > 0 else self.second)(x)
+        chosen = x[:, 0] > 0.03  # a few tokens, and on some ranks none
+        if chosen.any():
+            x = x + chosen[:, None] * self.first(x)
+        x = x + self.second(x)
         return super().forward(x, context)

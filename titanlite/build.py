@@ -15,11 +15,13 @@ from titanlite.float8.convert import apply_float8, refresh_scales
 from titanlite.log import logger
 from titanlite.models import Decoder, create_model
 from titanlite.models.declarations import model_inventory
+from titanlite.models.draw import name_seed
 from titanlite.models.initialize import InitialValues
 from titanlite.models.projection import Fuse, unfused
 from titanlite.optim import Optimizer, StepResult
 from titanlite.optim.adamw import AdamW
-from titanlite.optim.external import External, Factory
+from titanlite.optim.external import External
+from titanlite.optim.factory import Factory
 from titanlite.optim.muon import Muon
 from titanlite.optim.rule import Rule, Trainable
 from titanlite.parallel.compile import compile_blocks, compiler
@@ -32,7 +34,7 @@ from titanlite.parallel.policy import CPU, Machine, Policy, compute_dtype_name, 
 from titanlite.parallel.recompute import block_forwards, mark_recomputed_layers
 from titanlite.parallel.runner import Runner
 from titanlite.parallel.tensor import apply_tensor_parallel
-from titanlite.parallel.weights import initialize, materialize
+from titanlite.parallel.weights import initialize, materialize, refuse_writes_in_forward
 from titanlite.parallel.world import World
 from titanlite.shims import async_tp
 from titanlite.shims.tensors import plain
@@ -67,6 +69,11 @@ class Engine:
         values = InitialValues(model, self.shape, self.policy.inventory, seed)
         initialize(self.weights(), values, names)
         self.weights_changed()
+
+    def seed_step(self, step: int) -> None:
+        """Make the random numbers of a user's code repeatable, also after a resume."""
+        if self.config.model.custom or ":" in self.config.optimizer.name:
+            torch.manual_seed(name_seed(self.config.debug.seed, f"{step}/{self.world.rank}"))
 
     def update(self, step: int, lr: float, share: Tensor) -> StepResult:
         """Update the weights from the gradients that `runner.train` left."""
@@ -133,6 +140,8 @@ def build_parts(config: Config, policy: Policy, world: World) -> list[Decoder]:
             apply_fsdp(model, policy.sharding, world)
             if config.model.custom:
                 allow_unused_parameters(model)
+        if config.model.custom and (policy.sharding or policy.dtype != "float32"):
+            refuse_writes_in_forward(model)
         parts.append(model)
     return parts
 
@@ -190,6 +199,8 @@ def external_optimizer(config: Config, policy: Policy) -> Factory | None:
     factory = Factory(config.optimizer, any(x.weight_decay for x in weights if x.trainable))
     shards = layout.shard * layout.context * layout.tensor
     factory.refuse_if_wrong(splits_weights=shards > 1, splits_layers=layout.pipeline > 1)
+    if config.checkpoint.enable:
+        factory.refuse_if_unresumable()
     return factory
 
 

@@ -69,6 +69,7 @@ class Trainer:
         self.tokens_seen += self.world.layout.global_batch * self.config.training.seq_len
         with self.reporter.loading_data():
             batch = next(self.loader)
+        self.engine.seed_step(self.step)
         share = self.engine.runner.train(batch)
         self._hooks.before_update(self.step, self.tokens_seen, share)
         return self.engine.update(self.step, learning_rate(self.config, self.step), share)

@@ -88,6 +88,8 @@ class Setting(Block):
         self.torchs = nn.LayerNorm(4)
         self.derived = Linear(64, 64)
         self.derived.weight = nn.Parameter(10 * self.derived.weight.detach())
+        self.wide = Linear(64, 64)
+        nn.init.trunc_normal_(self.wide.weight, std=0.5)  # it does nothing on the meta device
         self.fixed = nn.Parameter(torch.arange(3.0), requires_grad=False)
         with torch.no_grad():
             self.attention.out.weight *= 2
@@ -107,6 +109,7 @@ def test_a_constructors_and_a_converters_values_are_kept():
     assert block["layer_scale"].tolist() == pytest.approx([1e-4] * 64)
     assert block["fixed"].tolist() == [0, 1, 2] and block["blank"].tolist() == [1] * 8
     assert block["derived.weight"].std().item() == pytest.approx(0.2, rel=0.05)
+    assert block["wide.weight"].std().item() == pytest.approx(0.5, rel=0.05)
     assert block["blank_matrix"].std().item() == pytest.approx(0.02, rel=0.05)
     assert block["torchs.weight"].tolist() == [1] * 4
     assert not any(

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from titanlite.config import model_shape
 from titanlite.config.roles import stock_inventory
-from titanlite.errors import ConfigError
+from titanlite.errors import ConfigError, RunError
 from titanlite.float8.convert import is_float8
-from titanlite.models import IGNORE, Block, Context, Linear, Role, create_model
+from titanlite.models import IGNORE, Block, Context, Linear, RMSNorm, Role, create_model
 from titanlite.models.declarations import read_inventory
 from titanlite.models.head import Head
 
@@ -215,6 +215,9 @@ REFUSED = {
     r"a mean would depend on how the batch is split": faulty(
         losses=lambda x: {"aux": x.mean()}, extra_losses=("aux",)
     ),
+    r"layers\.0\.table is a plain Tensor": adding("table", lambda _: torch.eye(4)),
+    r"layers\.0\._nested is a plain list": adding("_nested", lambda _: [(Linear(4, 4),)]),
+    r"layers\.0\.forward has been assigned": adding("forward", lambda _: lambda x, context: x),
     r"a metric's name": faulty(extra_losses=("loss",)),
 }
 
@@ -224,3 +227,79 @@ def test_what_cannot_be_trained_rightly_is_refused(message, monkeypatch):
     monkeypatch.setitem(globals(), "Faulty", REFUSED[message])
     with pytest.raises(ConfigError, match=message):
         step(build(block("Faulty")), 1)
+
+
+def untie(model):
+    model.head.weight = nn.Parameter(torch.zeros(320, 64))
+
+
+def pad(model):
+    model.embedding.padding_idx = 0
+
+
+def cap(model):
+    model.head.forward = lambda hidden, labels: Head.forward(model.head, hidden.tanh(), labels)
+
+
+def adapt(model):
+    model.layers["0"].attention.qkv.scale = nn.Parameter(torch.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("converter", "names", "message"),
+    [
+        ("untie", "tp qwen3", "gives the embedding and the head different weights"),
+        ("pad", "tp", "cannot split an embedding with a forward or options"),
+        ("cap", "tp", "cannot split a head with a forward"),
+        ("adapt", "tp", "qkv.scale inside a split linear layer"),
+        ("pytest", "tp", "is not a function"),
+    ],
+)
+def test_a_converters_change_is_never_dropped(converter, names, message):
+    with pytest.raises(ConfigError, match=message):
+        policy_of(case(names, f"--model.converters {__name__}:{converter}"), 2)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.norm = inner, RMSNorm(64, elementwise_affine=False)
+        self.router, self.dropout = nn.Linear(64, 1), nn.Dropout(0.5)
+        self.turn = nn.Parameter(torch.linalg.qr(torch.randn(64, 64))[0])  # it is not contiguous
+
+    def forward(self, x, context):
+        gate = self.router(x.float()).sigmoid().to(x.dtype)
+        return self.inner(x + self.dropout(gate * x @ self.turn), context)
+
+
+def rebuild(model):
+    nn.utils.parametrizations.weight_norm(model.layers["0"].attention.out)
+    model.layers["1"] = Wrapper(model.layers["1"])
+
+
+def test_torchs_own_tools_work_in_mixed_precision():
+    engine = build(case("bf16 moments16", f"--model.converters {__name__}:rebuild"))
+    start, losses = {name: each.clone() for name, each in engine.weights().items()}, []
+    for number in (1, 1, 2):
+        engine.seed_step(number)
+        share = engine.runner.train(random_batch(engine))
+        losses += [share[0].item(), engine.runner.evaluate(random_batch(engine))[0].item()]
+    # Dropout follows the step in training, and is off in validation.
+    assert losses[0] == losses[2] != losses[4] and losses[1] == losses[3] == losses[5]
+    engine.update(1, 1e-2, share)
+    assert not [name for name, each in engine.weights().items() if torch.equal(each, start[name])]
+
+
+class Counting(Block):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.calls = nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def forward(self, x, context):
+        self.calls.add_(1)
+        return super().forward(x, context)
+
+
+def test_a_write_in_forward_is_not_lost_in_silence():
+    with pytest.raises(RunError, match=r"writes to layers\.0\.calls in forward"):
+        step(build(block("Counting", "--training.mixed_precision_param bfloat16")), 1)

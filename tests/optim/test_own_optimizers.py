@@ -43,16 +43,38 @@ class Counting(torch.optim.Optimizer):
                 )
 
 
+class Forgetting(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            group["params"][0].grad /= self.steps
+        super().step()
+
+
+class Rebinding(torch.optim.SGD):
+    """SGD as older code writes it."""
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in filter(lambda each: each.requires_grad, group["params"]):
+                weight.data = weight.data - group["lr"] * (
+                    weight.grad + group["weight_decay"] * weight.data
+                )
+
+
 @pytest.mark.parametrize(
     ("flags", "kind", "options"),
     [
         ("", torch.optim.AdamW, {"betas": (0.9, 0.95), "eps": 1e-3}),
         ("sgd", torch.optim.SGD, {"momentum": 0.9}),
+        (f"--optimizer.name {__name__}:Rebinding --optimizer.eps 1e-8", torch.optim.SGD, {}),
         ("adam", torch.optim.Adam, {"eps": 1e-3}),
     ],
 )
 def test_groups_equal_torchs_own(flags, kind, options):
-    engine = build(case(f"groups qwen2 {flags}", "--model.no-tie_embeddings"))
+    engine = build(case("groups qwen2", FLAGS.get(flags, flags), "--model.no-tie_embeddings"))
     model, start = copy.deepcopy(engine.parts[0]), copy.deepcopy(engine.weights())
     frozen = [name for name in start if name.startswith(("embedding", "layers.0.attention.qkv"))]
     groups = []
@@ -117,6 +139,7 @@ def test_a_users_optimizer_resumes_exactly(name, tmp_path):
         ("--optimizer.name torch.optim:Rprop", 1, "has no weight decay"),
         ("--optimizer.name torch.nn:Linear", 1, "is not a torch.optim.Optimizer"),
         ("--optimizer.name nowhere:Lion", 1, "cannot be imported"),
+        (f"--optimizer.name {__name__}:Forgetting --checkpoint.enable", 1, "would not resume"),
         ("--optimizer.name Lion", 1, "such as torch.optim:SGD"),
         ("--optimizer.name torch.optim:SGD --optimizer.options.momentun 0.9", 1, "momentun"),
         (

@@ -71,7 +71,11 @@ QUICK = {
         *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise"),
         *("async tensorwise batch1 gather8", "pp compile op"),
         *("fsdp lab groups muon", "fsdp lab adam bf16 once accumulate", "ddp lab accumulate"),
-        *("fsdp sometimes accumulate groups", "ddp sometimes bf16 once accumulate"),
+        *(
+            "fsdp sometimes accumulate groups",
+            "ddp sometimes bf16 once accumulate",
+            "tp sometimes accumulate",
+        ),
         *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),

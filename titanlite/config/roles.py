@@ -75,6 +75,7 @@ class Inventory:
     weights: dict[str, Weight]
     windows: frozenset[int] = frozenset()  # the sliding windows of its attention layers
     extra_losses: tuple[str, ...] = ()  # the names of the losses that its blocks report
+    tensor_parallel_obstacle: str | None = None  # what keeps it from being split, for an error
 
     @functools.cached_property
     def block_linears(self) -> dict[str, Weight]:

@@ -10,6 +10,7 @@ from titanlite.config import Shape
 from titanlite.config.model import Model
 from titanlite.errors import ConfigError
 from titanlite.models.decoder import Block, Decoder
+from titanlite.models.layers import Linear
 
 
 def create_model(
@@ -19,6 +20,7 @@ def create_model(
     with torch.device("meta"):
         model = construct(settings, shape, layers, dtype)
     _widen_scalars(model)
+    _regularize(model)
     return model.to("meta")  # a constructor may have named a device
 
 
@@ -40,8 +42,7 @@ def construct(
     if buffers := [name for name, _ in model.named_buffers()]:
         raise ConfigError(
             f"model.block or model.converters added the buffer {buffers[0]}, which would be "
-            "neither initialized nor saved. Compute it in forward, or make it a parameter with "
-            "requires_grad=False."
+            "neither initialized nor saved. Compute it in forward."
         )
     model.windows = model.find_windows()
     return model
@@ -55,6 +56,15 @@ def import_named(key: str, name: str) -> Any:
         raise ConfigError(
             f'{key} has "{name}", which cannot be imported: {error}. Is it on PYTHONPATH?'
         ) from None
+
+
+def _regularize(model: nn.Module) -> None:
+    """Bring a user's layers into the form that sharding and mixed precision need."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.contiguous()
+    for module in model.modules():
+        if type(module) is nn.Linear:  # ours is the same, but computes in its input's precision
+            module.__class__ = Linear
 
 
 def _widen_scalars(model: nn.Module) -> None:

@@ -1,9 +1,7 @@
-"""Collects what a model's layers declare, and refuses a model that cannot be trained rightly."""
+"""Collects what a model's layers declare about their parameters into an `Inventory`."""
 
-from collections import defaultdict
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from titanlite.config import Shape
@@ -19,6 +17,7 @@ from titanlite.config.roles import (
 from titanlite.errors import ConfigError
 from titanlite.models.create import create_model
 from titanlite.models.decoder import Decoder
+from titanlite.models.faults import refuse_untrainable, tensor_parallel_obstacle
 from titanlite.models.layers import Linear
 
 # These are the keys of a row of metrics.jsonl, where extra losses are logged too.
@@ -33,7 +32,7 @@ def model_inventory(settings: Model, shape: Shape) -> Inventory:
 
 
 def read_inventory(model: Decoder) -> Inventory:
-    _refuse_untrainable(model)
+    refuse_untrainable(model)
     roles, weights = _declared_roles(model), {}
     for name, parameter in model.named_parameters():
         path, _, key = name.rpartition(".")
@@ -52,7 +51,8 @@ def read_inventory(model: Decoder) -> Inventory:
             linear=linear and key == "weight",
             trainable=parameter.requires_grad,
         )
-    return Inventory(weights, frozenset(model.windows), _extra_losses(model))
+    obstacle = tensor_parallel_obstacle(model, weights)
+    return Inventory(weights, frozenset(model.windows), _extra_losses(model), obstacle)
 
 
 def _declared_roles(model: Decoder) -> dict[str, Role]:
@@ -63,6 +63,8 @@ def _declared_roles(model: Decoder) -> dict[str, Role]:
         own = dict(module.named_parameters(remove_duplicate=False))
         for key, role in declared.items() if isinstance(declared, dict) else ():
             name = f"{path}.{key}".lstrip(".")
+            if key == "weight" and key not in own:
+                continue  # a stock layer's role, whose weight a parametrization has replaced
             if key not in own or not isinstance(role, Role):
                 raise ConfigError(
                     f'{type(module).__name__}.roles has "{key}". It must map the names of the '
@@ -82,49 +84,11 @@ def _namesake_role(path: str, layer: nn.Module, shape: Shape) -> Role:
     return Role()
 
 
-def _refuse_untrainable(model: Decoder) -> None:
-    places = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        places[parameter].append(name)
-    for parameter, names in places.items():
-        if parameter.dtype != torch.float32:
-            raise ConfigError(
-                f"{names[0]} is a parameter of {parameter.dtype}. Make it float32: "
-                "training.mixed_precision_param sets the precision of compute."
-            )
-        modules = {name.rpartition(".")[0] for name in names}
-        tied = model.shape.tie_embeddings and modules == {"embedding", "head"}
-        # Giving the model its memory separates what two layers share, and FSDP what two blocks do.
-        layers = {model.get_submodule(each) for each in modules}
-        blocks = {tuple(name.split(".")[:2]) for name in names}
-        if max(len(layers), len(blocks)) > 1 and not tied:
-            raise ConfigError(
-                f"{names[0]} and {names[1]} are one parameter, which would be trained as two. "
-                "Share a whole layer within a block, or set model.tie_embeddings."
-            )
-    for path, module in model.named_modules():
-        for key, value in vars(module).items():
-            if key.startswith("_") or not isinstance(value, list | tuple | dict):
-                continue
-            items = value.values() if isinstance(value, dict) else value
-            if any(_is_unregistered(each, places) for each in items):
-                raise ConfigError(
-                    f"{path}.{key} is a plain {type(value).__name__}, so torch does not see "
-                    "the parameters in it. Use nn.ModuleList, nn.ParameterList or their dicts."
-                )
-
-
-def _is_unregistered(item: object, known: dict[nn.Parameter, list[str]]) -> bool:
-    if isinstance(item, nn.Module):
-        return any(each not in known for each in item.parameters())
-    return isinstance(item, nn.Parameter) and item not in known
-
-
 def _extra_losses(model: Decoder) -> tuple[str, ...]:
     names: set[str] = set()
     for block in model.layers.values():
-        declared = block.extra_losses
-        names.update([declared] if isinstance(declared, str) else declared)  # type: ignore[arg-type]
+        declared = getattr(block, "extra_losses", ())  # a converter may have wrapped it
+        names.update([declared] if isinstance(declared, str) else declared)
     if taken := sorted(names.intersection(_TAKEN)):
         raise ConfigError(
             f'model.block has the extra loss "{taken[0]}", a metric\'s name. Rename it.'

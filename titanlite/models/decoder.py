@@ -142,7 +142,7 @@ def _build_block(kind: type[Block], shape: Shape, index: int) -> Block:
 
 
 def _check_loss(block: Any, name: str, values: Tensor, tokens: int) -> None:
-    if name not in block.extra_losses:
+    if name not in getattr(block, "extra_losses", ()):
         raise ConfigError(f'model.block returned the loss "{name}". Add it to its extra_losses.')
     if values.shape != (tokens,):
         raise ConfigError(

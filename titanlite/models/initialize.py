@@ -51,8 +51,7 @@ class InitialValues:
             return None
         _, index, own_name = name.split(".", 2)
         block = self._model.layers[index]
-        assert isinstance(block, Block)
-        if type(block).initial_value is Block.initial_value:
+        if not isinstance(block, Block) or type(block).initial_value is Block.initial_value:
             return None
         default = self._constructed.get(name)
         default = (

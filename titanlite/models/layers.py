@@ -45,6 +45,13 @@ class Embedding(_Deferring, nn.Embedding):
         self.roles = {"weight": role}
 
 
+def is_plain_embedding(layer: Any) -> bool:
+    """Say whether no converter has given it a forward or an option of its own."""
+    if getattr(layer.forward, "__func__", None) is not nn.Embedding.forward:
+        return False
+    return layer.padding_idx is None and not (layer.max_norm or layer.scale_grad_by_freq)
+
+
 class RMSNorm(_Deferring, nn.RMSNorm):
     roles = {"weight": NORM}
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from titanlite.float8.casts import cast_whole
 from titanlite.float8.convert import is_float8
 from titanlite.models import Decoder
+from titanlite.models.layers import is_plain_embedding
 from titanlite.models.projection import Fuse
 from titanlite.parallel.policy import Policy
 from titanlite.shims.tensors import write_count
@@ -79,7 +80,7 @@ class WorkingCopies:
         self._places: list[tuple[nn.Module, str, Copy]] = []  # a tied weight has two
         for module in model.modules() if policy.sharding is None else ():
             untied = module is model.embedding and not policy.shape.tie_embeddings
-            if untied and _is_plain(module):
+            if untied and is_plain_embedding(module):
                 _cast_rows_only(module, policy)
                 continue
             for key, master in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -111,15 +112,6 @@ def _cast_rows_only(embedding: Any, policy: Policy) -> None:
         embedding.weight.grad_dtype = None
         dtype = getattr(torch, policy.dtype)
         embedding.forward = lambda ids: _NarrowLookup.apply(embedding.weight, ids, dtype)
-
-
-def _is_plain(embedding: Any) -> bool:
-    """Say whether no converter has given it a forward or an option of its own."""
-    if getattr(embedding.forward, "__func__", None) is not nn.Embedding.forward:
-        return False
-    return embedding.padding_idx is None and not (
-        embedding.max_norm or embedding.scale_grad_by_freq
-    )
 
 
 class _NarrowLookup(torch.autograd.Function):

@@ -81,7 +81,7 @@ def _filling_after_backward(block: nn.Module, inputs: tuple[Any, ...]) -> None:
 def _fill(parameters: list[nn.Parameter], gradient: Tensor) -> None:
     for each in parameters:
         if each.grad is None:
-            each.grad = zero_gradient(each)
+            each.grad = zero_gradient(each, summand=True)
 
 
 def prepare_microbatch(model: FSDPModule, sharding: Sharding, *, last: bool) -> None:

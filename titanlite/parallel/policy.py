@@ -207,6 +207,8 @@ def _machine_problems(
 @functools.lru_cache(maxsize=64)  # the planner's search asks thousands of times
 def _model_problems(inventory: Inventory, degree: int, piped: bool) -> list[str]:
     """Return the first parameter that the layout cannot place, if there is one."""
+    if degree > 1 and (obstacle := inventory.tensor_parallel_obstacle):
+        return [f"Tensor parallelism cannot split {obstacle}."]
     for name, weight in inventory.weights.items():
         if piped and not name.startswith(("embedding.", "layers.", "norm.", "head.")):
             return [

@@ -4,6 +4,7 @@ A runner returns this rank's share of the step: [summed loss, counted tokens, su
 The shares of all ranks add up to the step's totals, so the optimizer needs one all-reduce.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,11 @@ class Runner:
     def evaluate(self, batch: Batch) -> Tensor:
         """Return the share of a batch of any size, with no extra losses and no gradients."""
         inputs = self._inputs(self._upload(batch), len(batch.inputs))
-        with self.copies.in_place():
+        with self.copies.in_place(), contextlib.ExitStack() as afterwards:
+            for module in (each for part in self.parts for each in part.modules()):
+                # A user's layer, such as dropout, may behave differently in evaluation.
+                afterwards.callback(setattr, module, "training", module.training)
+                module.training = False
             losses = self._forward(inputs)
         for part in self.parts:
             release_weights(part)

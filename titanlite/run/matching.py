@@ -83,7 +83,9 @@ def newly_frozen(wanted: Sizes, held: Sizes, weights: Collection[str], source: s
         differences.append(f"has no {listed(missing)}")
     if unused := [key for key in held.keys() - wanted.keys() if _owner(key, weights) not in frozen]:
         differences.append(f"has {listed(unused)}, which this optimizer would not use")
-    if resized := [key for key in wanted.keys() & held.keys() if wanted[key] != held[key]]:
+    # Format 1 stores a scalar with no dimension, where a model now has one.
+    shared = wanted.keys() & held.keys()
+    if resized := [key for key in shared if (wanted[key] or (1,)) != (held[key] or (1,))]:
         differences.append(f"has another size for {listed(resized)}")
     if differences:
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -58,10 +58,18 @@ def sharded_like(values: Tensor, like: Tensor) -> Tensor:
     return DTensor.from_local(values, mesh, placements, shape=like.shape, stride=like.stride())
 
 
-def zero_gradient(parameter: Tensor) -> Tensor:
-    """Return a gradient of zeros. `zeros_like` fails on a weight that was gathered in float8."""
-    own = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
-    return sharded_like(torch.zeros(own.shape, dtype=own.dtype, device=own.device), parameter)
+def zero_gradient(parameter: Tensor, *, summand: bool = False) -> Tensor:
+    """Return a gradient of zeros. `zeros_like` fails on a weight that was gathered in float8.
+
+    As a `summand`, it is this rank's part of a sum over the ranks that replicate the parameter.
+    """
+    if not isinstance(parameter, DTensor):
+        return torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    zeros, placements = zero_gradient(parameter._local_tensor), parameter.placements
+    if summand:
+        placements = tuple(Partial() if each.is_replicate() else each for each in placements)
+    whole_size = {"shape": parameter.shape, "stride": parameter.stride()}
+    return DTensor.from_local(zeros, parameter.device_mesh, placements, **whole_size)  # type: ignore[arg-type]
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,8 +30,21 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
+class _MetaChecks(TorchFunctionMode):
+    """Some initializers, such as trunc_normal_, only look at a meta tensor and return."""
+
+    def __init__(self, watcher: _Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.is_meta:
+            self.watcher.blank.pop(id(args[0].untyped_storage()), None)
+        return func(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def watching_blanks() -> Iterator[Callable[[Tensor], bool]]:
     """Yield a function that says whether a tensor made in here was never written or read."""
-    with _Watcher() as watcher:
+    with _Watcher() as watcher, _MetaChecks(watcher):
         yield lambda tensor: id(tensor.untyped_storage()) in watcher.blank

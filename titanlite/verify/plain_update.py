@@ -8,7 +8,7 @@ from torch import Tensor
 
 from titanlite.config import Config
 from titanlite.models.fusion import fuse_runs, split_runs
-from titanlite.optim.external import Factory
+from titanlite.optim.factory import Factory
 from titanlite.parallel.policy import Policy
 
 
@@ -22,7 +22,9 @@ class PlainUpdate:
             declared = policy.inventory.weights[name]
             muon = settings.name == "Muon" and bool(declared.role.muon)
             self.runs[name] = declared.role.matrices if muon else ()
-            self.pieces[name] = [each.clone() for each in split_runs(weight, self.runs[name])]
+            self.pieces[name] = [
+                x.clone().requires_grad_() for x in split_runs(weight, self.runs[name])
+            ]
             if declared.trainable:
                 rate, decay = settings.lr * declared.lr_scale, declared.weight_decay
                 groups[muon].append(
@@ -39,6 +41,7 @@ class PlainUpdate:
             betas = (settings.beta1, settings.beta2)
             self.optimizers.append(torch.optim.AdamW(groups[False], betas=betas, eps=settings.eps))
 
+    @torch.no_grad()
     def step(self, gradients: dict[str, Tensor], tokens: float, norm: float) -> None:
         """Take a step on the summed loss's gradients. `norm` is over all pipeline stages."""
         clipping = min(1, self.max_norm / (norm + 1e-6)) if self.max_norm else 1
@@ -50,4 +53,7 @@ class PlainUpdate:
             optimizer.step()
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: fuse_runs(pieces, self.runs[name]) for name, pieces in self.pieces.items()}
+        return {
+            name: fuse_runs(pieces, self.runs[name]).detach()
+            for name, pieces in self.pieces.items()
+        }
