@@ -18,7 +18,7 @@ _TORCHS_ATTRIBUTES = vars(nn.Module()).keys()
 
 def refuse_untrainable(model: Decoder) -> None:
     """Raise a ConfigError that names the first thing that no layout could train rightly."""
-    names: dict[Tensor, list[str]] = defaultdict(list)
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
     for parameter, own_names in names.items():
