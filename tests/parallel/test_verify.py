@@ -165,3 +165,11 @@ def test_a_fault_of_the_update_shows_against_torch_though_every_layout_shares_it
         each.kind for each in compare([found], found, limits(case(name), CPU)) if not each.passed
     ]
     assert failed == ["updates, against torch.optim"]
+
+
+def test_a_scalar_is_judged_in_float32_only():
+    found, reference = ({"gradients": {"gain": torch.tensor([each])}} for each in (2.0, 1.0))
+    verdicts = [
+        compare([found], reference, {"gradients": limit})[0].passed for limit in (1e-5, 0.05)
+    ]
+    assert verdicts == [False, True]

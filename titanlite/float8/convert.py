@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from titanlite.float8.casts import cast
 from titanlite.float8.recipe import Recipe
 from titanlite.models import Decoder
 from titanlite.models.projection import Fuse
@@ -21,7 +22,7 @@ def apply_float8(model: Decoder, recipe: Recipe, device: torch.device, fuse: Fus
     if device.type == "cpu":  # it then runs the same graphs as an H100
         shims.provide_cpu_matmul()
     if recipe.gathers_weights:
-        shims.fuse_casts_before_gathers(fuse)
+        shims.fuse_casts_before_gathers(fuse(cast))
     config = dataclasses.replace(
         Float8LinearConfig.from_recipe_name(recipe.name),
         emulate=recipe.emulated,

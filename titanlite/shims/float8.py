@@ -38,20 +38,15 @@ def scaled_mm(
     return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
 
 
-def _scaled_cast(shard: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    limit = torch.finfo(dtype).max
-    return (shard * scale).clamp(-limit, limit).to(dtype)
+def fuse_casts_before_gathers(cast: Callable[[Tensor, Tensor, torch.dtype], Tensor]) -> None:
+    """Use this `cast`. torchao casts a shard outside compiled code, in three passes over memory."""
 
+    def replacement(
+        shard: Tensor, scale: Tensor, dtype: torch.dtype, config: Any, _: Any
+    ) -> Tensor:
+        return as_weight(cast(shard.detach(), scale, dtype), scale, shard.dtype, config)
 
-def fuse_casts_before_gathers(fuse: Callable[..., Any]) -> None:
-    """torchao casts a weight's shard outside any compiled code, in three passes over memory."""
-
-    def cast(shard: Tensor, scale: Tensor, dtype: torch.dtype, config: Any, _: Any) -> Tensor:
-        return as_weight(
-            fuse(_scaled_cast)(shard.detach(), scale, dtype), scale, shard.dtype, config
-        )
-
-    patch(fsdp_utils, "hp_tensor_and_scale_to_float8", cast)
+    patch(fsdp_utils, "hp_tensor_and_scale_to_float8", replacement)
 
 
 def round_trip(tensor: Tensor, layer: Any, role: str) -> Tensor:

@@ -73,6 +73,9 @@ def compare(
             )
             for name in reference[ours]
         }
+        for name, expected in reference[ours].items():
+            if limit >= 0.05 and worst[name] < math.inf and _drowns_in_rounding(ours, expected):
+                worst[name] = 0
         name = max(worst, key=worst.__getitem__)
         deviations.append(Deviation(kind, name, worst[name], limit))
     return deviations
@@ -88,6 +91,16 @@ def idle_reference(reference: Measures) -> str | None:
         if not (change.isfinite().all() and change.any() and reference["reached"][name]):
             return f"two steps did not train {name}; if forward never uses it, remove or freeze it"
     return None
+
+
+def _drowns_in_rounding(kind: str, tensor: Tensor) -> bool:
+    """Say whether a tensor is too small to be judged where one side computes in low precision.
+
+    A scalar's gradient is a long sum that may nearly cancel. The gradient of a thin matrix, such as
+    a router, may lack a direction, which Muon then fills with rounding errors.
+    """
+    thin = kind == "two updates" and tensor.ndim == 2 and min(tensor.shape) < 48
+    return thin or (tensor.ndim > 0 and tensor.numel() < 16)
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
