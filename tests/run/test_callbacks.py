@@ -226,7 +226,8 @@ def test_train_takes_a_shipped_name_and_checks_a_config_that_was_built_in_python
 def test_importing_titanlite_does_not_import_torch():
     code = "import sys, titanlite; print('torch' in sys.modules, *sorted(titanlite.__all__))"
     assert (
-        command(program=(sys.executable, "-c", code)).stdout == "False Callback Run load_model train\n"
+        command(program=(sys.executable, "-c", code)).stdout
+        == "False Callback Run load_model train\n"
     )
     assert all(callable(getattr(titanlite, name)) for name in titanlite.__all__)
 
