@@ -69,3 +69,14 @@ class SometimesBlock(Block):
             x = x + chosen[:, None] * self.first(x)
         x = x + self.second(x)
         return super().forward(x, context)
+
+
+class UndeclaredBlock(Block):
+    """Its layer has no role, so tensor parallelism cannot split it."""
+
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.first = Linear(shape.dim, shape.dim)
+
+    def forward(self, x, context):
+        return super().forward(x + self.first(x), context)

@@ -67,7 +67,7 @@ def refusal(monkeypatch):
         (1, "--model.block lab:LabBlock", "sliding window"),
         (1, "--model.attention_backend flash --training.mixed_precision_param float32", "kernel"),
         (1, "--model.block lab:Missing", "Missing"),
-        (2, f"{TP} 2 --model.block lab:SometimesBlock", "has no plan for"),
+        (2, f"{TP} 2 --model.block lab:UndeclaredBlock", "has no plan for"),
         (1, "--compile.enable --compile.backend inducter", "is not a backend"),
         (1, "--float8.enable --float8.filter_fqns nonesuch", "matches no layer"),
         (3, "--float8.enable --float8.enable_fsdp_float8_all_gather", "float8"),
