@@ -33,7 +33,7 @@ FORWARD_CASTS = {"": 0, "tensorwise": 4, "rowwise": 8, "gw_hp": 8}
 BACKWARD_CASTS = {
     "": [0] * 4,
     "tensorwise": [7, 8, 8, 8],
-    "rowwise": [16, 16, 18, 22],
+    "rowwise": [15, 16, 18, 22],
     "gw_hp": [8, 8, 10, 14],
 }
 
@@ -77,7 +77,8 @@ def test_one_graph_with_the_least_work(recipe, mode):
         sum("float8" in str(node.args[1]) for node in calls(each, "convert_element_type"))
         for each in graphs
     ]
-    assert casts == [FORWARD_CASTS[recipe], BACKWARD_CASTS[recipe][MODES.index(mode)]]
+    kept = (recipe, mode) == ("rowwise", "none")  # forward makes one of backward's casts
+    assert casts == [FORWARD_CASTS[recipe] + kept, BACKWARD_CASTS[recipe][MODES.index(mode)]]
     assert all(
         len(each) in (3, 96) for each in saved(forward)
     )  # sequences or tokens: no copy of a weight
