@@ -4,14 +4,16 @@ import itertools
 import json
 import random
 import re
+import shlex
 import sys
 
 import pytest
 import torch
-from harness import ROOT, build, policy_of, random_batch, tiny, titanlite, words
+from harness import ROOT, TINY, build, policy_of, random_batch, tiny, titanlite, token_file, words
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.memory_model import FAKE, flags_of
+from titanlite import train
 from titanlite.cli import plan as command
 from titanlite.config import load_config, model_shape
 from titanlite.config.devices import DEVICES, find_device, parse_device
@@ -61,6 +63,34 @@ def test_llama3_8b_on_8_gpus(plan):
     assert found["sent_bytes_per_step"] == idle | {"shard": pytest.approx(sent, rel=1e-5)}
     assert found["mfu"] == pytest.approx(100 * found["tps"] * found["flops_per_token"] / 989e12)
     assert found["days"] == pytest.approx(1000 * 8192 / found["tps"] / 86400)
+    assert found["tokens"] == 1000 * 8 * 8192
+    assert found["gpu_hours"] == pytest.approx(found["tokens"] / found["tps"] / 3600)
+    assert found["checkpoint_bytes"] == 12 * 8_030_261_248
+    printed = plan(
+        EIGHT_B, FULL, "--world-size 8 --checkpoint.enable --checkpoint.interval 300", text=True
+    )
+    assert "65,536,000 tokens" in printed and "7 to 27% above" in printed
+    assert "A checkpoint takes 89.7 GiB, and the 4 that are kept take 359.0 GiB." in printed
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--optimizer.name Muon --model.name qwen3 --model.tie_embeddings",
+        "--optimizer.name Muon --optimizer.moment_dtype bfloat16",
+        """--optimizer.groups '[{match = "embedding.*", frozen = true}, {match = "*.down.*", frozen = true}]'""",
+    ],
+)
+def test_the_checkpoints_size_against_a_real_one(plan, tmp_path, flags):
+    job = words(
+        TINY, flags, "--model.dim 512 --training.steps 1 --checkpoint.enable --validation.no-enable"
+    )
+    job += words("--training.dataset", token_file(tmp_path), "--job.dump_folder", tmp_path / "run")
+    train(load_config(job))
+    files = (tmp_path / "run/checkpoint/step-1").iterdir()
+    real = sum(each.stat().st_size for each in files)
+    assert 0.97 * real < plan(*map(shlex.quote, job))["checkpoint_bytes"] < real
 
 
 def test_offloading_moves_the_state_to_the_host(plan):
@@ -174,6 +204,32 @@ def test_float8_advice(plan):
     )
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
+def test_float8_is_not_advised_when_it_is_on(plan, recipe):
+    plain = f"{EIGHT_B} --world-size 8"
+    job = f"{plain} --float8.enable --float8.recipe_name {recipe}"
+    printed, found = plan(job, text=True), plan(job)
+    assert f"Float8 is on, with {recipe} scales" in printed and "--" not in printed
+    assert found["float8"]["flags"] == []
+    assert found["float8"]["speedups"] == {recipe: pytest.approx(found["tps"] / plan(plain)["tps"])}
+    assert plan(job, "--compile.no-enable")["float8"]["flags"] == ["--compile.enable", "true"]
+
+
+def test_the_search_leaves_a_margin_if_it_can(plan):
+    """On a device that only just holds the fastest setting, it picks a leaner one."""
+    job = f"{EIGHT_B} --model.flavor 1B --search --device"
+
+    def device_for(gib):
+        return f"h100-80gb,memory_gib={(gib * 1.01 + 2) / 0.95}"
+
+    fastest = plan(job, "h100-80gb")["candidates"][0]
+    found = plan(job, device_for(fastest["memory_gib"]))
+    assert max(each["memory_gib"] for each in found["candidates"]) <= 0.95 * found["usable_gib"]
+    leanest = plan(job, device_for(1))["candidates"][0]
+    printed = plan(job, device_for(leanest["memory_gib"]), *leanest["flags"], text=True)
+    assert "None leaves 5%" in printed and "a real run may still run out" in printed
+
+
 def test_a_candidates_flags_give_that_candidate(plan):
     choose = random.Random(0).choice
     for _ in range(4):
@@ -216,7 +272,7 @@ def test_no_setting_beats_the_searchs_answer():
             )
         except ConfigError:
             continue
-        if max(each.total for each in estimate_ranks(job)) <= usable_gib(device.memory_gib):
+        if max(each.total for each in estimate_ranks(job)) <= 0.95 * usable_gib(device.memory_gib):
             fastest = max(fastest, estimate_speed(job, device).tps)
     best = Search(config, shape, device).best(8)[0]
     assert best.fits and best.tps >= fastest > 0

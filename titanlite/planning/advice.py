@@ -12,18 +12,28 @@ from titanlite.planning.workload import Workload, plan_workload
 
 # A smaller gain is within the estimate's error, and does not repay a change of numerics.
 WORTHWHILE = 1.1
+PLAIN: Changes = {"compile.enable": True, "float8.enable": False}
 
 
 class Advice(NamedTuple):
     recipe: str | None  # None if none should pay
     speedups: dict[str, float]  # of a whole step, over the same job compiled without float8
-    flags: list[str]
+    flags: list[str]  # those that the job still lacks
+    in_use: str | None = None  # the recipe that the job has turned on
 
 
 def advise_float8(work: Workload, device: Device) -> Advice:
-    """Estimate the job with each recipe, and recommend the fastest if it gains enough."""
+    """Estimate the job with each recipe, and recommend the fastest if it gains enough.
+
+    A job that has float8 on is estimated with its own settings, and is told of no others.
+    """
     if device.float8_tflops is None:
-        return Advice(None, {}, [])
+        return Advice(None, {}, [], work.recipe)
+    if work.recipe:
+        compiled: Changes = {"compile.enable": True}
+        gain = _tps(work, device, compiled) / _tps(work, device, PLAIN)
+        advised = work.recipe if gain >= WORTHWHILE else None
+        return Advice(advised, {work.recipe: gain}, as_flags(work.config, compiled), work.recipe)
     filters = sorted({*work.config.float8.filter_fqns, AUTO_FILTER})
     speedups: dict[str, float] = {}
     settings: dict[str, Changes] = {}
@@ -40,8 +50,7 @@ def advise_float8(work: Workload, device: Device) -> Advice:
             "float8.precompute_float8_dynamic_scale_for_fsdp": gather,
         }
         try:
-            plain = _tps(work, device, {"compile.enable": True, "float8.enable": False})
-            speedups[recipe] = _tps(work, device, changes) / plain
+            speedups[recipe] = _tps(work, device, changes) / _tps(work, device, PLAIN)
         except ConfigError:  # no layer is large enough, or this layout does not allow it
             continue
         settings[recipe] = changes

@@ -17,6 +17,7 @@ from titanlite.planning.pipeline_moments import PipelinePass
 from titanlite.planning.workload import Stage, Workload
 
 GIB = 2**30
+MARGIN = 0.05  # the share of usable memory that the search leaves free, for the estimate's error
 
 
 class Estimate(NamedTuple):
@@ -64,6 +65,16 @@ def state_bytes(work: Workload, stages: list[Stage]) -> State:
         gradients=work.gradient_width * trained / work.shards,
         optimizer=(4 if settings.moment_dtype == "float32" else 2) * numbers / work.shards,
     )
+
+
+def checkpoint_bytes(work: Workload) -> int:
+    """Return the size of one checkpoint's tensors: float32 weights and the optimizer's moments."""
+    settings = work.config.optimizer
+    moment, total = 4 if settings.moment_dtype == "float32" else 2, 0
+    for each in work.policy.inventory.weights.values():
+        moments = 1 if settings.name == "Muon" and each.role.muon else 2
+        total += each.numel * (4 + each.trainable * moments * moment)
+    return total
 
 
 def _estimate(work: Workload, rank: int, kept: dict[str, float]) -> Estimate:

@@ -1,14 +1,23 @@
 """Collects a plan's facts in a dictionary, which --json prints, and renders them as text."""
 
 import dataclasses
+import math
 import shlex
 from typing import Any
 
+from titanlite.config import Config
 from titanlite.config.devices import FIGURES, Device
 from titanlite.config.roles import count_model
 from titanlite.config.shapes import model_title
 from titanlite.planning.advice import advise_float8
-from titanlite.planning.memory import GIB, estimate_ranks, state_bytes, usable_gib
+from titanlite.planning.memory import (
+    GIB,
+    MARGIN,
+    checkpoint_bytes,
+    estimate_ranks,
+    state_bytes,
+    usable_gib,
+)
 from titanlite.planning.search import Candidate
 from titanlite.planning.speed import ATTENTION, MEMORY, estimate_speed
 from titanlite.planning.traffic import LINK
@@ -37,6 +46,9 @@ def make_plan(work: Workload, device: Device) -> Plan:
         "tps": speed.tps,
         "mfu": speed.mfu,
         "days": training.steps * speed.seconds / 86400,
+        "tokens": training.steps * work.layout.global_batch * training.seq_len,
+        "gpu_hours": training.steps * speed.seconds / 3600 * work.layout.world_size,
+        "checkpoint_bytes": checkpoint_bytes(work),
         "float8": advise_float8(work, device)._asdict(),
         "device": {key: getattr(device, key) for key in FIGURES},
     }
@@ -63,6 +75,8 @@ def render(plan: Plan, work: Workload) -> str:
         "",
         *_speed_lines(plan, config.training.steps),
         *_float8_lines(plan),
+        "",
+        *_cost_lines(plan, config),
         *_search_lines(plan),
     ]
     return "\n".join(lines)
@@ -86,6 +100,8 @@ def _memory_lines(plan: Plan) -> list[str]:
         f"It {'fits in' if plan['fits'] else 'does NOT fit in'} the {plan['usable_gib']:.1f} GiB "
         f"that tensors can use of {plan['device']['memory_gib']:g}."
     )
+    if plan["fits"] and _is_tight(plan, plan.get("traced_gib", parts["total"])):
+        lines.append(f"That leaves less than {MARGIN:.0%} free, so a real run may still run out.")
     if parts["weights"] and not parts["gradients"]:
         lines.append("There are no gradients yet: they grow as backward frees the activations.")
     if plan["host_gib"]:
@@ -95,6 +111,10 @@ def _memory_lines(plan: Plan) -> list[str]:
     return lines
 
 
+def _is_tight(plan: Plan, needed_gib: float) -> bool:
+    return needed_gib > plan["usable_gib"] * (1 - MARGIN)
+
+
 def _speed_lines(plan: Plan, steps: int) -> list[str]:
     device, axes = plan["device"], plan["sent_bytes_per_step"]
     sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in axes.items() if size)
@@ -102,6 +122,7 @@ def _speed_lines(plan: Plan, steps: int) -> list[str]:
         f"Sent per GPU and step: {sent or 'nothing'}.",
         f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
         f"{plan['days']:,.2f} days for {steps:,} steps.",
+        "Such estimates ran 7 to 27% above the speeds of published runs, so allow for more time.",
         f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
         f"{ATTENTION * device['sustained']:.0%} in attention; "
         f"{MEMORY:.0%} of {device['memory_gbs']:g} GB/s to memory;",
@@ -110,11 +131,38 @@ def _speed_lines(plan: Plan, steps: int) -> list[str]:
     ]
 
 
+def _cost_lines(plan: Plan, config: Config) -> list[str]:
+    """Say what the whole run takes: its tokens, its GPU-hours and its room on disk."""
+    tokens, size, settings = plan["tokens"], plan["checkpoint_bytes"], config.checkpoint
+    stored = f"A checkpoint takes {_bytes(size)}"
+    saves = math.ceil(config.training.steps / settings.interval)
+    if not settings.saves:
+        stored += ", but this job saves none"
+    elif (kept := min(saves, settings.keep_latest_k or saves)) > 1:
+        stored += f", and the {kept:,} that are kept take {_bytes(kept * size)}"
+    return [
+        f"In all: {tokens:,} tokens ({tokens / plan['parameters']:,.1f} per parameter), "
+        f"in an estimated {plan['gpu_hours']:,.1f} GPU-hours.",
+        f"{stored}.",
+    ]
+
+
+def _bytes(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
 def _float8_lines(plan: Plan) -> list[str]:
     advice = plan["float8"]
     gains = ", ".join(f"{recipe} {gain:.2f}x" for recipe, gain in advice["speedups"].items())
     if plan["device"]["float8_tflops"] is None:
         return ["Float8 will not pay: this device has no float8 matmul."]
+    if recipe := advice["in_use"]:
+        verdict = "" if advice["recipe"] else ", but should not pay"
+        needs = f" That needs {shlex.join(advice['flags'])}." if advice["flags"] else ""
+        return [
+            f"Float8 is on, with {recipe} scales{verdict}. Estimated against compiled high "
+            f"precision: {advice['speedups'][recipe]:.2f}x.{needs}"
+        ]
     if advice["recipe"] is None:
         reason = gains or "these layers are too small, or these settings rule it out"
         return [f"Float8 should not pay: {reason}."]
@@ -129,7 +177,11 @@ def _search_lines(plan: Plan) -> list[str]:
     if "candidates" not in plan:
         return []
     if "smallest_world_size" not in plan:
-        title = "The fastest settings that fit, by estimate. Add the flags to yours."
+        title = "The fastest settings that fit, by estimate. Add the flags to yours.\n"
+        if _is_tight(plan, plan["candidates"][0]["memory_gib"]):
+            title += f"None leaves {MARGIN:.0%} of the usable memory free, so try one first."
+        else:
+            title += f"Each leaves at least {MARGIN:.0%} of the usable memory free."
     elif size := plan["smallest_world_size"]:
         title = f"Nothing fits. The smallest world size that would is {size}. The closest here:"
     else:

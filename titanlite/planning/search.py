@@ -12,7 +12,7 @@ from titanlite.config.roles import Inventory
 from titanlite.config.shapes import divisors
 from titanlite.errors import ConfigError
 from titanlite.planning.changes import Changes, as_flags, vary
-from titanlite.planning.memory import GIB, estimate_ranks, usable_gib
+from titanlite.planning.memory import GIB, MARGIN, estimate_ranks, usable_gib
 from titanlite.planning.speed import estimate_speed
 from titanlite.planning.workload import Workload, check_with_torch, plan_workload
 
@@ -80,28 +80,34 @@ class Search:
     def best(self, world_size: int, count: int = 5) -> list[Candidate]:
         """Return the fastest settings that fit, or if none does, the one that comes closest.
 
-        Each differs from the others in its layout or its checkpointing.
+        Each differs from the others in its layout or its checkpointing. Settings that fit with no
+        margin are offered only if no others fit.
         """
+        for room in (self.room * (1 - MARGIN), self.room):
+            if ranked := self._fastest(world_size, count, room):
+                return ranked
+        closest = filter(None, (self._leanest(world_size, split) for split in self.splits))
+        return sorted(closest, key=lambda each: each.memory_gib)[:1]
+
+    def _fastest(self, world_size: int, count: int, room: float) -> list[Candidate]:
+        """Return the fastest settings that need at most `room` GiB."""
         found: dict[object, Candidate] = {}
         ranked: list[Candidate] = []
         for bound, layout in self._layouts_by_speed(world_size):
             if len(ranked) == count and bound <= ranked[-1].tps:
                 break  # even at their best, the remaining layouts are slower
             leanest = self._rate(world_size, layout | LEANEST)
-            if leanest is None or not leanest.fits:
+            if leanest is None or leanest.memory_gib > room:
                 continue
             for checkpointing, choice in itertools.product(CHECKPOINTING, _fsdp_choices(layout)):
                 each = self._rate(world_size, layout | checkpointing | choice)
-                if each is None or not each.fits:
+                if each is None or each.memory_gib > room:
                     continue
                 key = (str(each.work.layout), *checkpointing.values())
                 if key not in found or each.tps > found[key].tps:
                     found[key] = each
             ranked = sorted(found.values(), key=lambda each: (-each.tps, each.memory_gib))[:count]
-        if ranked:
-            return ranked
-        closest = filter(None, (self._leanest(world_size, split) for split in self.splits))
-        return sorted(closest, key=lambda each: each.memory_gib)[:1]
+        return ranked
 
     def smallest_world(self) -> int | None:
         """Return the fewest GPUs on which the job fits. Beyond one host, it counts whole hosts."""
