@@ -13,7 +13,7 @@ from titanlite.config.roles import Counts, count_model
 from titanlite.errors import ConfigError
 from titanlite.float8.convert import apply_float8, refresh_scales
 from titanlite.log import logger
-from titanlite.models import Decoder, create_model
+from titanlite.models import Decoder, Mixture, create_model
 from titanlite.models.declarations import model_inventory
 from titanlite.models.draw import name_seed
 from titanlite.models.initialize import InitialValues
@@ -182,6 +182,9 @@ def _configure(model: Decoder, policy: Policy, fuse: Fuse) -> None:
                 "has in another size. A converter must treat a layer alike in every stage."
             )
         parameter.requires_grad_(declared.trainable)
+    for module in model.modules():
+        if isinstance(module, Mixture):
+            module.forced_routing = policy.forced_routing
     if model.head is not None:
         model.head.chunk_tokens, model.head.z_loss = policy.chunk_tokens, policy.z_loss
         model.head.fuse = fuse

@@ -7,7 +7,7 @@ are in parallel/policy.py.
 from collections.abc import Iterator
 
 from titanlite.config.schema import Config, Optimizer
-from titanlite.config.shapes import Shape, divisors, model_shape
+from titanlite.config.shapes import Shape, divisors, model_shape, needs_experts
 from titanlite.errors import ConfigError, did_you_mean, either
 
 ZERO_BUBBLE = ("InterleavedZeroBubble", "ZBVZeroBubble")
@@ -134,6 +134,10 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
 
 def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
     """Yield each reason why this shape cannot be split as the config asks."""
+    if not shape.n_experts and config.model.balance_loss is not None:
+        yield needs_experts("model.balance_loss")
+    if not shape.n_experts and config.debug.moe_force_load_balance:
+        yield needs_experts("debug.moe_force_load_balance")
     parallelism = config.parallelism
     tp, cp = parallelism.tensor_parallel_degree, parallelism.context_parallel_degree
     start = f"parallelism.tensor_parallel_degree = {tp} does not divide"

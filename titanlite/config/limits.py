@@ -15,13 +15,14 @@ MOST_NESTING = 16
 LARGEST_INTEGER = 2**63 - 1  # TOML's own limit
 
 _MAXIMA = {
-    10**4: "model.n_layers data.prefetch validation.generate_samples",
+    10**4: "model.n_layers model.n_experts model.experts_per_token "
+    "data.prefetch validation.generate_samples",
     10**5: "model.n_heads model.n_kv_heads model.head_dim data.lanes",
     10**6: "model.dim training.local_batch_size validation.local_batch_size "
     "parallelism.data_parallel_replicate_degree parallelism.data_parallel_shard_degree "
     "parallelism.tensor_parallel_degree parallelism.context_parallel_degree "
     "parallelism.pipeline_parallel_degree parallelism.pipeline_parallel_microbatch_size",
-    10**7: "model.ffn_dim training.global_batch_size",
+    10**7: "model.ffn_dim model.expert_dim training.global_batch_size",
     10**8: "model.vocab_size training.seq_len validation.seq_len",
     10**9: "comm.init_timeout_seconds comm.train_timeout_seconds",
     2**64 - 1: "debug.seed",

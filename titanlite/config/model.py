@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from titanlite.config.section import Names, Section
+from titanlite.config.section import Names, Numbers, Section
+
+BALANCE_LOSS = 0.001  # the default of model.balance_loss
 
 
 class Model(Section):
@@ -54,10 +56,26 @@ class Model(Section):
     """Add a bias to queries, keys and values, as Qwen2 does."""
     tie_embeddings: bool | None = None
     """Share one matrix between the embedding and the head."""
+    n_experts: NonNegativeInt | None = None
+    """Experts in each block's feed-forward layer. 0 is a dense model."""
+    experts_per_token: NonNegativeInt | None = None
+    """How many of a block's experts each token is sent to."""
+    expert_dim: NonNegativeInt | None = None
+    """Hidden width of one expert."""
+    renormalize_top_k: bool | None = None
+    """Scale the weights of a token's experts to add up to 1, as the published models do."""
+    dense_layers: Numbers | None = None
+    """The blocks, counted from 0, that have a feed-forward layer of ffn_dim and no experts."""
+    balance_loss: NonNegativeFloat | None = None
+    """Weight of each layer's load-balancing loss, in a model with experts. Unset: 0.001."""
 
     @property
     def tokenizer(self) -> str:
         return self.tokenizer_path or "bytes"
+
+    @property
+    def balance_weight(self) -> float:
+        return BALANCE_LOSS if self.balance_loss is None else self.balance_loss
 
     @property
     def custom(self) -> bool:

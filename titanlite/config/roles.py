@@ -35,6 +35,10 @@ class Role:
     """Whether this linear layer's matmuls run in float8 when float8 is on."""
     keep: Keep = "always"
     """Whether selective checkpointing keeps this linear layer's output, or recomputes it."""
+    experts: bool = False
+    """Whether dimension 0 counts experts. The other fields then describe each expert's matrix."""
+    float32: bool = False
+    """Whether forward sees it in float32, whatever the precision of compute."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "matrices", tuple(self.matrices))
@@ -57,6 +61,12 @@ class Weight:
     @property
     def numel(self) -> int:
         return math.prod(self.size)
+
+    def active(self, shape: Shape) -> int:
+        """Count the elements that one token uses."""
+        if self.role.experts:
+            return self.numel // shape.n_experts * shape.experts_per_token
+        return self.numel
 
     def split_size(self, tensor_degree: int) -> tuple[int, ...]:
         """Return the size of one tensor-parallel rank's share."""
@@ -107,11 +117,16 @@ def count_model(inventory: Inventory, shape: Shape, seq_len: int) -> Counts:
     flops = 12 * shape.n_layers * shape.n_heads * shape.head_dim * seq_len
     for name, each in inventory.weights.items():
         if name != "embedding.weight" or shape.tie_embeddings:
-            flops += each.numel * (6 if each.trainable else 4)  # a frozen weight needs no gradient
+            # A frozen weight needs no gradient.
+            flops += each.active(shape) * (6 if each.trainable else 4)
     return Counts(inventory.count(), inventory.count(trainable_only=True), flops)
 
 
 NORM = Role(split="replicated", start="ones")
+# Rounding a router's weight would change which experts are chosen. Like the head, it is a
+# classifier, which Muon leaves to AdamW.
+ROUTER = Role(split="replicated", float32=True, muon=False)
+BALANCE_LOSS = "balance_loss"  # the name of a sparse block's extra loss
 
 
 def table_role(shape: Shape, *, head: bool) -> Role:
@@ -134,6 +149,15 @@ def linear_roles(shape: Shape) -> dict[str, Role]:
     }
 
 
+def expert_roles(shape: Shape) -> dict[str, Role]:
+    """Return the roles of a sparse block's two stacks of matrices."""
+    stack = Role(split="replicated", experts=True)
+    return {
+        "gate_up": replace(stack, matrices=(shape.expert_dim,) * 2, keep="op"),
+        "down": replace(stack, start="residual", keep="never"),
+    }
+
+
 def bias_role(weight: Role) -> Role:
     """Return the role of the bias beside a linear layer's weight."""
     if weight.split == "rows":  # the outputs are whole on every rank
@@ -145,48 +169,60 @@ def describe_weight(
     name: str, size: tuple[int, ...], role: Role, *, linear: bool = False, trainable: bool = True
 ) -> Weight:
     """Return a parameter's entry, with the defaults filled in for what its role leaves open."""
-    vector = len(size) < 2
+    own = size[1:] if role.experts else size  # of one expert
+    vector = len(own) < 2
     role = replace(
         role,
         split=role.split or ("replicated" if math.prod(size) == 1 else None),
         start=role.start or ("ones" if vector else "normal"),
         decay=not vector if role.decay is None else role.decay,
-        muon=len(size) == 2 and name.startswith("layers.") if role.muon is None else role.muon,
+        muon=len(own) == 2 and name.startswith("layers.") if role.muon is None else role.muon,
     )
-    if role.muon and len(size) != 2:
+    if role.muon and len(own) != 2:
         raise ConfigError(f"{name} has a Role with muon = True, and is not a matrix: {size}.")
-    if role.matrices and size[0] % sum(role.matrices):
+    if role.matrices and own[0] % sum(role.matrices):
         raise ConfigError(
             f"{name} has a Role with matrices = {role.matrices}, whose sum does not divide its "
-            f"{size[0]} rows."
+            f"{own[0]} rows."
         )
     return Weight(size, role, linear, trainable)
+
+
+def _stock_block(shape: Shape, *, sparse: bool) -> dict[str, tuple[tuple[int, ...], Role]]:
+    block: dict[str, tuple[tuple[int, ...], Role]] = {}
+    for kind, role in linear_roles(shape).items():
+        if sparse and kind.startswith("feed_forward."):
+            continue
+        block[f"{kind}.weight"] = shape.linears[kind], role
+        if kind in shape.biased:
+            block[f"{kind}.bias"] = shape.linears[kind][:1], bias_role(role)
+    if sparse:
+        block["feed_forward.router.weight"] = (shape.n_experts, shape.dim), ROUTER
+        for key, role in expert_roles(shape).items():
+            block[f"feed_forward.experts.{key}"] = shape.expert_sizes[key], role
+    block |= dict.fromkeys(["attention_norm.weight", "ffn_norm.weight"], ((shape.dim,), NORM))
+    if shape.qk_norm:
+        block |= {f"attention.{each}_norm.weight": ((shape.head_dim,), NORM) for each in "qk"}
+    return block
 
 
 @functools.lru_cache(maxsize=16)
 def stock_inventory(shape: Shape) -> Inventory:
     """Return what the stock model declares, without building it."""
-    block: dict[str, tuple[tuple[int, ...], Role]] = {}
-    for kind, role in linear_roles(shape).items():
-        block[f"{kind}.weight"] = shape.linears[kind], role
-        if kind in shape.biased:
-            block[f"{kind}.bias"] = shape.linears[kind][:1], bias_role(role)
-    block |= dict.fromkeys(["attention_norm.weight", "ffn_norm.weight"], ((shape.dim,), NORM))
-    if shape.qk_norm:
-        block |= {f"attention.{each}_norm.weight": ((shape.head_dim,), NORM) for each in "qk"}
-
+    blocks = {sparse: _stock_block(shape, sparse=sparse) for sparse in (False, True)}
     table = (shape.vocab_size, shape.dim)
     model = {"embedding.weight": (table, table_role(shape, head=False))} | {
         f"layers.{index}.{name}": each
         for index in range(shape.n_layers)
-        for name, each in block.items()
+        for name, each in blocks[shape.is_sparse(index)].items()
     }
     model["norm.weight"] = (shape.dim,), NORM
     if not shape.tie_embeddings:
         model["head.weight"] = table, table_role(shape, head=True)
     weights = {
-        name: describe_weight(name, size, role, linear=role.float8)
+        name: describe_weight(name, size, role, linear=role.float8 or role is ROUTER)
         for name, (size, role) in model.items()
     }
     windowed = shape.sliding_window and shape.windowed_layers
-    return Inventory(weights, frozenset([shape.sliding_window or 0] if windowed else []))
+    windows = frozenset([shape.sliding_window or 0] if windowed else [])
+    return Inventory(weights, windows, (BALANCE_LOSS,) if shape.n_experts else ())

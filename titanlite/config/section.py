@@ -14,6 +14,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    NonNegativeInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -44,6 +45,7 @@ def _local(value: str, info: ValidationInfo) -> str:
 
 # In a flag, and in older files, a list is a comma-separated string.
 Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
+Numbers = Annotated[list[NonNegativeInt], BeforeValidator(_split_at_commas)]
 # A path or a URL. Neither TOML nor --key=~/x goes through a shell, so "~" is expanded here.
 Place = Annotated[str, AfterValidator(os.path.expanduser)]
 # A path that cannot be a URL.

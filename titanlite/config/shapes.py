@@ -1,6 +1,7 @@
 """Defines a model's shape and the preset shapes, and counts what follows from a shape."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -39,19 +40,41 @@ class Shape:
     rope_beta_slow: float = 1.0
     rope_truncate: bool = True
     rope_attention_factor: float = 1.0  # multiplies the cosines and the sines
+    n_experts: int = 0  # in each sparse block; a dense model has none
+    experts_per_token: int = 0
+    expert_dim: int = 0
+    renormalize_top_k: bool = True  # the weights of a token's experts add up to 1
+    dense_layers: tuple[int, ...] = ()  # in a model with experts, the layers that have none
 
     def __post_init__(self) -> None:
         # A checkpoint stores the shape as JSON, which gives a list back.
         object.__setattr__(self, "windowed_layers", tuple(self.windowed_layers))
+        object.__setattr__(self, "dense_layers", tuple(sorted(set(self.dense_layers))))
+
+    def is_sparse(self, layer: int | None) -> bool:
+        """Tell whether a layer has a mixture of experts in place of a feed-forward layer."""
+        return self.n_experts > 0 and layer not in self.dense_layers
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.is_sparse(layer)]
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:
-        """A block's four matrices, as (out features, in features)."""
+        """A dense block's four matrices, as (out features, in features)."""
         return {
             "attention.qkv": ((self.n_heads + 2 * self.n_kv_heads) * self.head_dim, self.dim),
             "attention.out": (self.dim, self.n_heads * self.head_dim),
             "feed_forward.gate_up": (2 * self.ffn_dim, self.dim),
             "feed_forward.down": (self.dim, self.ffn_dim),
+        }
+
+    @property
+    def expert_sizes(self) -> dict[str, tuple[int, int, int]]:
+        """A sparse block's two stacks of matrices, as (experts, out features, in features)."""
+        return {
+            "gate_up": (self.n_experts, 2 * self.expert_dim, self.dim),
+            "down": (self.n_experts, self.dim, self.expert_dim),
         }
 
     @property
@@ -71,19 +94,42 @@ class Shape:
 
     @property
     def block_parameters(self) -> int:
-        norms = 2 * self.dim + self.qk_norm * 2 * self.head_dim
-        biases = sum(self.linears[kind][0] for kind in self.biased)
-        return sum(rows * columns for rows, columns in self.linears.values()) + norms + biases
+        """The parameters of one block. Where some are dense and some sparse, it is their mean."""
+        return self._in_blocks(self.n_experts) // self.n_layers
 
     @property
     def parameters(self) -> int:
-        tables = 1 if self.tie_embeddings else 2
-        blocks = self.n_layers * self.block_parameters
-        return blocks + self.dim + tables * self.vocab_size * self.dim
+        return self._in_blocks(self.n_experts) + self._outside_blocks
+
+    @property
+    def active_parameters(self) -> int:
+        """The parameters without the experts that a token is not sent to."""
+        return self._in_blocks(self.experts_per_token) + self._outside_blocks
+
+    @property
+    def _outside_blocks(self) -> int:
+        return self.dim + (1 if self.tie_embeddings else 2) * self.vocab_size * self.dim
+
+    def _in_blocks(self, experts: int) -> int:
+        """Count the parameters of all blocks, with this many experts in each sparse one."""
+        attention, feed_forward = (
+            sum(
+                rows * (columns + (kind in self.biased))
+                for kind, (rows, columns) in self.linears.items()
+                if kind.startswith(layer)
+            )
+            for layer in ("attention", "feed_forward")
+        )
+        norms = 2 * self.dim + self.qk_norm * 2 * self.head_dim
+        mixture = self.dim * (self.n_experts + 3 * experts * self.expert_dim)
+        sparse = self.n_layers - len(self.dense_layers) if self.n_experts else 0
+        dense = self.n_layers - sparse
+        return self.n_layers * (attention + norms) + sparse * mixture + dense * feed_forward
 
     def block_flops(self, seq_len: int) -> int:
-        """Count the FLOPs of a block's forward and backward, for one token."""
-        return 6 * self.block_parameters + 12 * self.n_heads * self.head_dim * seq_len
+        """Count the FLOPs of a mean block's forward and backward, for one token."""
+        active = self._in_blocks(self.experts_per_token)
+        return 6 * active // self.n_layers + 12 * self.n_heads * self.head_dim * seq_len
 
     def flops_per_token(self, seq_len: int) -> int:
         """Count the FLOPs of forward and backward, for one token.
@@ -104,6 +150,7 @@ def _family(
 
 
 _TIED: dict[str, Any] = {"tie_embeddings": True}
+_SPARSE: dict[str, Any] = {"n_experts": 128, "experts_per_token": 8}
 # A row has the width, the layers, the heads, the KV heads (None for as many as heads), the
 # feed-forward width, and any other keys.
 PRESETS = {
@@ -153,6 +200,8 @@ PRESETS = {
             "8B": (4096, 36, 32, 8, 12288, {}),
             "14B": (5120, 40, 40, 8, 17408, {}),
             "32B": (5120, 64, 64, 8, 25600, {}),
+            "30B-A3B": (2048, 48, 32, 4, 6144, _SPARSE | {"expert_dim": 768}),
+            "235B-A22B": (4096, 94, 64, 4, 12288, _SPARSE | {"expert_dim": 1536}),
         },
     ),
 }
@@ -176,6 +225,8 @@ def model_shape(model: Model) -> Shape:
             f'model.flavor = "{model.flavor}" is not a {model.name} '
             f"flavor.{did_you_mean(model.flavor, flavors)} Use {either(flavors)}."
         )
+    if model.n_experts == 0:  # the flavor's dense twin
+        preset = preset | {"experts_per_token": 0, "expert_dim": 0}
     keys = preset | shape_overrides(model)
     dim, heads = keys["dim"], keys["n_heads"]
     problems = []
@@ -197,7 +248,38 @@ def model_shape(model: Model) -> Shape:
         )
     if problems:
         raise ConfigError(*problems)
-    return Shape(**keys)
+    shape = Shape(**keys)
+    if problems := list(expert_problems(shape)):
+        raise ConfigError(*problems)
+    return shape
+
+
+def expert_problems(shape: Shape) -> Iterator[str]:
+    """Yield each reason why the shape's keys do not describe a mixture of experts, or its lack."""
+    if not shape.n_experts:
+        for key in ("experts_per_token", "expert_dim", "renormalize_top_k", "dense_layers"):
+            if getattr(shape, key) != getattr(Shape, key):
+                yield needs_experts(f"model.{key}")
+        return
+    for key in ("experts_per_token", "expert_dim"):
+        if not getattr(shape, key):
+            yield f"model.n_experts = {shape.n_experts} needs model.{key}. Set it to 1 or more."
+    if shape.experts_per_token > shape.n_experts:
+        yield (
+            f"model.experts_per_token = {shape.experts_per_token} is more than model.n_experts = "
+            f"{shape.n_experts}. Lower it."
+        )
+    if shape.dense_layers and shape.dense_layers[-1] >= shape.n_layers:
+        yield (
+            f"model.dense_layers has {shape.dense_layers[-1]}, and the model's layers are 0 to "
+            f"{shape.n_layers - 1}. Remove it."
+        )
+    elif len(shape.dense_layers) == shape.n_layers:
+        yield "model.dense_layers has every layer, so none has experts. Remove one from it."
+
+
+def needs_experts(key: str) -> str:
+    return f"{key} is for a model with experts. Set model.n_experts, or remove the key."
 
 
 def model_title(model: Model) -> str:
@@ -205,7 +287,8 @@ def model_title(model: Model) -> str:
     shape = model_shape(model)
     if shape.parameters == model_shape(Model(name=model.name, flavor=model.flavor)).parameters:
         return f"{model.name} {model.flavor}"
-    return f"{model.name} with dim {shape.dim} and {shape.n_layers} layers"
+    experts = f" of {shape.n_experts} experts" if shape.n_experts else ""
+    return f"{model.name} with dim {shape.dim} and {shape.n_layers} layers{experts}"
 
 
 def divisors(number: int) -> list[int]:

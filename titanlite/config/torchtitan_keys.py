@@ -190,7 +190,6 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
         "parallelism.expert_parallel_degree parallelism.expert_tensor_parallel_degree",
         ((1,), "the models are dense"),
     ),
-    "debug.moe_force_load_balance": ((False,), "the models are dense"),
     **_each(
         "quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns",
         (([], ""), "the models are dense"),

@@ -139,3 +139,5 @@ class Debug(Section):
     """Seeds the weights and the data order."""
     deterministic: bool = False
     """Use deterministic kernels only. Slower; a GPU needs it to repeat a run bit for bit."""
+    moe_force_load_balance: bool = False
+    """Send tokens to the experts in turn, whatever the routers say. It is for measuring speed."""

@@ -11,6 +11,7 @@ from titanlite.models.create import create_model
 from titanlite.models.decoder import Block, Decoder
 from titanlite.models.feed_forward import FeedForward
 from titanlite.models.layers import Linear, RMSNorm
+from titanlite.models.mixture import Mixture
 
 __all__ = [
     "IGNORE",
@@ -20,6 +21,7 @@ __all__ = [
     "Decoder",
     "FeedForward",
     "Linear",
+    "Mixture",
     "RMSNorm",
     "Role",
     "create_model",

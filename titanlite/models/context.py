@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from titanlite.config import Shape
+from titanlite.models.balancing import Balancing
 from titanlite.models.rope import rope_tables
 
 Mask = Tensor | BlockMask | None
@@ -36,6 +37,7 @@ class Context:
     """
 
     backend = "prefer flash"  # a key of BACKENDS
+    balancing: Balancing | None = None  # while a model with experts is trained
 
     def __init__(
         self, shape: Shape, positions: Tensor, mask: Mask = None, windows: Iterable[int] = ()

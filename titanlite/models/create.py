@@ -35,6 +35,7 @@ def construct(
         )
     masking = settings.document_masking
     model = Decoder(shape, layers, dtype=dtype, document_masking=masking, block=block)
+    model.balance_weight = settings.balance_weight
     for name in settings.converters:
         if not callable(converter := import_named("model.converters", name)):
             raise ConfigError(f'model.converters has "{name}", which is not a function.')

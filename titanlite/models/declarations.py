@@ -7,6 +7,7 @@ from torch import nn
 from titanlite.config import Shape
 from titanlite.config.model import Model
 from titanlite.config.roles import (
+    BALANCE_LOSS,
     Inventory,
     Role,
     bias_role,
@@ -85,7 +86,7 @@ def _namesake_role(path: str, layer: nn.Module, shape: Shape) -> Role:
 
 
 def _extra_losses(model: Decoder) -> tuple[str, ...]:
-    names: set[str] = set()
+    names = {BALANCE_LOSS} if model.shape.n_experts else set()
     for block in model.layers.values():
         declared = getattr(block, "extra_losses", ())  # a converter may have wrapped it
         names.update([declared] if isinstance(declared, str) else declared)

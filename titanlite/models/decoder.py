@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from titanlite.config import Shape
-from titanlite.config.roles import table_role
+from titanlite.config.roles import BALANCE_LOSS, table_role
 from titanlite.errors import ConfigError
 from titanlite.models.attention import Attention
+from titanlite.models.balancing import LOAD, Balancing, TokenSlice
 from titanlite.models.context import Context, reach_mask
 from titanlite.models.feed_forward import FeedForward
 from titanlite.models.head import Head
 from titanlite.models.layers import Embedding, RMSNorm
+from titanlite.models.mixture import Mixture
 
 Losses = dict[str, Tensor]
 
@@ -29,11 +31,14 @@ class Block(nn.Module):
         self.attention_norm = RMSNorm(shape.dim, shape.norm_eps)
         self.attention = Attention(shape)
         self.ffn_norm = RMSNorm(shape.dim, shape.norm_eps)
-        self.feed_forward = FeedForward(shape)
+        self.feed_forward = Mixture(shape) if shape.is_sparse(index) else FeedForward(shape)
 
     def forward(self, x: Tensor, context: Context) -> Any:
         x = x + self.attention(self.attention_norm(x), context)
-        return x + self.feed_forward(self.ffn_norm(x))
+        if not isinstance(self.feed_forward, Mixture):
+            return x + self.feed_forward(self.ffn_norm(x))
+        mixed, losses = self.feed_forward(self.ffn_norm(x), context)
+        return x + mixed, losses
 
     def initial_value(self, name: str, default: Tensor) -> Tensor:
         """Return the whole initial tensor of a parameter. `name` is relative to the block."""
@@ -66,6 +71,9 @@ class Decoder(nn.Module):
         self.attention_backend = Context.backend
         self.windows = self.find_windows()
         self.extra_losses: Losses = {}  # summed over tokens, until the runner takes them
+        self.expert_loads: dict[int, Tensor] = {}  # by layer, each expert's tokens; likewise
+        self.balance_weight = 0.0
+        self.token_slice = TokenSlice()  # tensor and context parallelism replace it
 
     def tie(self) -> None:
         """Share the embedding with the head. Whatever replaces parameters must call it again."""
@@ -89,6 +97,8 @@ class Decoder(nn.Module):
         mask = reach_mask(positions, sparse=positions.is_cuda) if self.document_masking else None
         context = self.context_type(self.shape, positions, mask, self.windows)
         context.backend = self.attention_backend
+        if self.shape.n_experts and torch.is_grad_enabled():
+            context.balancing = Balancing(positions, labels, self.balance_weight, self.token_slice)
         if self.embedding is not None:
             x = self.embedding(x.flatten()).to(self.compute_dtype)
         x, extra = self._run_blocks(x, context)
@@ -106,12 +116,15 @@ class Decoder(nn.Module):
     def _run_blocks(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         """Return the last block's output, and the sum of the extra losses if there are any."""
         extra = None
-        for block in self.layers.values():
+        for index, block in self.layers.items():
             x = block(x, context)
             if not isinstance(x, tuple):
                 continue
             x, losses = x
             for name, values in losses.items() if torch.is_grad_enabled() else ():
+                if name == LOAD:
+                    self.expert_loads[int(index)] = self.expert_loads.get(int(index), 0) + values
+                    continue
                 _check_loss(block, name, values, len(x))
                 total = values.float().sum()
                 self._record(name, total)
@@ -142,7 +155,7 @@ def _build_block(kind: type[Block], shape: Shape, index: int) -> Block:
 
 
 def _check_loss(block: Any, name: str, values: Tensor, tokens: int) -> None:
-    if name not in getattr(block, "extra_losses", ()):
+    if name != BALANCE_LOSS and name not in getattr(block, "extra_losses", ()):
         raise ConfigError(f'model.block returned the loss "{name}". Add it to its extra_losses.')
     if values.shape != (tokens,):
         raise ConfigError(

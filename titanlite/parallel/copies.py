@@ -78,12 +78,16 @@ class WorkingCopies:
     def __init__(self, model: Decoder, policy: Policy, fuse: Fuse) -> None:
         self.by_weight: dict[Tensor, Copy] = {}
         self._places: list[tuple[nn.Module, str, Copy]] = []  # a tied weight has two
+        declared = policy.inventory.weights
+        kept = {each for name, each in model.named_parameters() if declared[name].role.float32}
         for module in model.modules() if policy.sharding is None else ():
             untied = module is model.embedding and not policy.shape.tie_embeddings
             if untied and is_plain_embedding(module):
                 _cast_rows_only(module, policy)
                 continue
             for key, master in module.named_parameters(recurse=False, remove_duplicate=False):
+                if master in kept:
+                    continue
                 early = policy.early_float8_casts and is_float8(module) and key == "weight"
                 if master not in self.by_weight and (early or policy.dtype != "float32"):
                     self.by_weight[master] = Copy(master, policy, fuse, module if early else None)

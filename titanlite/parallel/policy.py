@@ -55,6 +55,7 @@ class Policy:
     attention_backend: str  # a key of models.context.BACKENDS
     chunk_tokens: int
     z_loss: float
+    forced_routing: bool  # tokens go to the experts in turn, whatever the routers say
     recompute: tuple[str, ...]  # for each block: none, op, lean or full
     float8: Recipe | None
     sharding: Sharding | None  # None where one device holds the whole model
@@ -128,6 +129,7 @@ def resolve_policy(
         attention_backend=backend,
         chunk_tokens=training.loss_chunk_tokens or (2048 if machine.gpu else 512),
         z_loss=training.z_loss,
+        forced_routing=config.debug.moe_force_load_balance,
         recompute=_recompute(config, shape.n_layers),
         float8=recipe,
         sharding=sharding,

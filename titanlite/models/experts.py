@@ -1,0 +1,35 @@
+"""A block's experts: gated feed-forward layers, which all run in two grouped matmuls."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from titanlite.config import Shape
+from titanlite.config.roles import expert_roles
+from titanlite.models.feed_forward import swiglu
+
+
+class Experts(nn.Module):
+    """Holds a stack of matrices for each projection. An expert's gate rows precede its up rows."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.roles, self.width = expert_roles(shape), shape.expert_dim
+        self.gate_up = nn.Parameter(torch.empty(shape.expert_sizes["gate_up"]))
+        self.down = nn.Parameter(torch.empty(shape.expert_sizes["down"]))
+
+    def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+        """Pass each row through its expert, and scale it by its weight.
+
+        `rows` is sorted by expert, and `counts` says how many rows each expert has.
+        """
+        ends = counts.cumsum(0, dtype=torch.int32)
+        hidden = swiglu(grouped_linear(rows, self.gate_up, ends), self.width)
+        # Scaling here, and not after `down`, spares backward from keeping the wider outputs.
+        hidden = (hidden * weights[:, None]).to(rows.dtype)
+        return grouped_linear(hidden, self.down, ends)
+
+
+def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """Apply each [outputs, inputs] matrix of a stack to its run of rows."""
+    return F.grouped_mm(rows, stack.to(rows.dtype).mT, offs=ends)
