@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.config.devices import Device
-from titanlite.config.roles import Inventory, stock_inventory
+from titanlite.config.roles import Inventory, Weight, linear_roles, stock_inventory
 from titanlite.float8.recipe import Recipe, kind_of
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.policy import Machine, Policy, resolve_policy
@@ -171,8 +171,8 @@ def _count_parameters(inventory: Inventory, shape: Shape) -> _Counts:
 @functools.lru_cache(maxsize=64)
 def _matrix_sizes(shape: Shape, tp: int) -> dict[str, tuple[int, ...]]:
     """Return the size of each of the stock block's matrices, on one tensor-parallel rank."""
-    stock = stock_inventory(shape).block_linears
-    return {kind: stock[f"layers.0.{kind}"].split_size(tp) for kind in shape.linears}
+    roles = linear_roles(shape)
+    return {kind: Weight(size, roles[kind]).split_size(tp) for kind, size in shape.linears.items()}
 
 
 @functools.lru_cache(maxsize=256)
