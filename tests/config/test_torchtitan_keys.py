@@ -282,7 +282,7 @@ def test_two_spellings_that_disagree(tmp_path, first, second):
         ("activation_checkpoint.mode", '"selective"', '"memory_budget"'),
         ("checkpoint.interval_type", '"steps"', '"seconds"'),
         ("checkpoint.create_seed_checkpoint", "false", "true"),
-        ("parallelism.expert_parallel_degree", "1", "8"),
+        ("parallelism.expert_tensor_parallel_degree", "1", "8"),
         ("parallelism.pipeline_parallel_schedule_csv", '""', '"plan.csv"'),
         ("float8.scaling_type_weight", '"dynamic"', '"delayed"'),
         ("quantize.grouped_mm.float8.fqns", "[]", '["experts"]'),

@@ -163,6 +163,11 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
                 f"parallelism.context_parallel_degree = {cp} does not divide the {heads} query "
                 f"heads of a tensor-parallel rank. Use {either(divisors(heads))}."
             )
+    if (ep := parallelism.expert_parallel_degree) > 1 and not shape.n_experts:
+        yield (
+            f"parallelism.expert_parallel_degree = {ep} needs a mixture of experts, and this model "
+            "is dense. Use 1, or set model.n_experts."
+        )
     if (pp := parallelism.pipeline_parallel_degree) > 1:
         if shape.tie_embeddings:
             yield (

@@ -16,7 +16,7 @@ def _policy(value: str) -> str:
 
 
 class Parallelism(Section):
-    """How the ranks share the work. The degrees multiply to the number of ranks."""
+    """How the ranks share the work. All degrees but the experts' multiply to the ranks."""
 
     data_parallel_replicate_degree: PositiveInt = 1
     """Copies of the model. With sharding too, this is HSDP."""
@@ -31,6 +31,9 @@ class Parallelism(Section):
     """Overlap tensor parallelism's collectives with its matmuls. Needs compile."""
     context_parallel_degree: PositiveInt = 1
     """Ranks that split each sequence."""
+    expert_parallel_degree: PositiveInt = 1
+    """Ranks that split a mixture's experts and exchange tokens. It borrows them from the other
+    degrees, except the pipeline's."""
     pipeline_parallel_degree: PositiveInt = 1
     """Ranks that split the layers."""
     pipeline_parallel_schedule: Literal[

@@ -21,6 +21,7 @@ _MAXIMA = {
     10**6: "model.dim training.local_batch_size validation.local_batch_size "
     "parallelism.data_parallel_replicate_degree parallelism.data_parallel_shard_degree "
     "parallelism.tensor_parallel_degree parallelism.context_parallel_degree "
+    "parallelism.expert_parallel_degree "
     "parallelism.pipeline_parallel_degree parallelism.pipeline_parallel_microbatch_size",
     10**7: "model.ffn_dim model.expert_dim training.global_batch_size",
     10**8: "model.vocab_size training.seq_len validation.seq_len",

@@ -109,6 +109,7 @@ IGNORED: dict[str, str] = {
         "parallelism.context_parallel_rotate_method parallelism.context_parallel_load_balancer",
         "context parallelism exchanges heads, which balances the work",
     ),
+    "parallelism.expert_parallel_comm_backend": "tokens always travel by torch's all-to-all",
     **_each(
         "parallelism.pipeline_parallel_split_points parallelism.module_fqns_per_model_part "
         "parallelism.pipeline_parallel_layers_per_stage "
@@ -144,7 +145,6 @@ IGNORED: dict[str, str] = {
         "fault_tolerance.process_group_timeout_ms memory_estimation.disable_fake_mode "
         "checkpoint.enable_ft_dataloader_checkpoints activation_checkpoint.memory_budget "
         "activation_checkpoint.visualize_memory_budget_pareto "
-        "parallelism.expert_parallel_comm_backend "
         "parallelism.pipeline_parallel_expert_parallel_overlap",
         "it tunes a feature that is off",
     ),
@@ -186,9 +186,9 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
     "comm.mode": (("default",), "use `titanlite verify`"),
     "fault_tolerance.enable": ((False,), "use checkpoints with `torchrun --max-restarts`"),
     **_each("experimental.custom_import job.custom_config_module", (("",), "use model.converters")),
-    **_each(
-        "parallelism.expert_parallel_degree parallelism.expert_tensor_parallel_degree",
-        ((1,), "the models are dense"),
+    "parallelism.expert_tensor_parallel_degree": (
+        (1,),
+        "a rank holds whole experts; raise parallelism.expert_parallel_degree instead",
     ),
     **_each(
         "quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns",

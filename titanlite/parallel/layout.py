@@ -4,10 +4,12 @@ This file does not import torch, so the planner can use it too.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 from titanlite.config import Config, Shape
 from titanlite.config.checks import shape_problems, stages_per_rank
+from titanlite.config.shapes import divisors
 from titanlite.errors import ConfigError, either
 
 
@@ -15,7 +17,8 @@ from titanlite.errors import ConfigError, either
 class Layout:
     """The degree of each kind of parallelism, and the batch sizes that follow.
 
-    Ranks are numbered with the degrees in this order, the last varying fastest.
+    Ranks are numbered with the degrees in this order, the last varying fastest. For a mixture's
+    experts, a pipeline stage's ranks are counted again, as expert_replicate x expert_shard x expert.
     """
 
     pipeline: int
@@ -26,6 +29,8 @@ class Layout:
     global_batch: int  # sequences per optimizer step
     local_batch: int  # sequences per pass of one data-parallel rank
     microbatch: int  # sequences per forward; less than local_batch only under pipelining
+    expert: int = 1  # ranks that run different experts, and exchange tokens
+    expert_shard: int = 1  # ranks over which FSDP shards the experts that they all run
 
     @property
     def data(self) -> int:
@@ -37,6 +42,16 @@ class Layout:
         return self.pipeline * self.data * self.context * self.tensor
 
     @property
+    def expert_replicate(self) -> int:
+        """The number of copies of each expert."""
+        return self.world_size // (self.pipeline * self.expert * self.expert_shard)
+
+    @property
+    def separates_experts(self) -> bool:
+        """Whether a mixture's experts are spread over the ranks otherwise than its other weights."""
+        return self.expert > 1 or self.tensor > 1 or self.expert_shard != self.shard * self.context
+
+    @property
     def accumulation(self) -> int:
         """The number of passes whose gradients add up to one optimizer step."""
         return self.global_batch // (self.data * self.local_batch)
@@ -44,7 +59,8 @@ class Layout:
     def __str__(self) -> str:
         names = ("pipeline", "replicate", "shard", "context", "tensor")
         used = [f"{name} {n}" for name in names if (n := getattr(self, name)) > 1]
-        return " x ".join(used) or "one process"
+        borrowed = f", expert {self.expert}" if self.expert > 1 else ""
+        return (" x ".join(used) or "one process") + borrowed
 
 
 def resolve_layout(
@@ -61,6 +77,7 @@ def resolve_layout(
     problems = list(shape_problems(config, shape))
     if world_size % others or shard not in (-1, world_size // others):
         degrees = {key: n for key, n in p.model_dump().items() if key.endswith("_degree") and n > 0}
+        del degrees["expert_parallel_degree"]  # it borrows its ranks
         named = " x ".join(
             f"parallelism.{key} = {n}" for key, n in degrees.items() if n > 1 or "shard" in key
         )
@@ -75,11 +92,38 @@ def resolve_layout(
     except ConfigError as error:
         raise ConfigError(*error.problems, *problems) from None
     micro = p.pipeline_parallel_microbatch_size if pp > 1 else local
-    layout = Layout(pp, replicate, shard, cp, tp, total, local, micro)
+    ep, stage = p.expert_parallel_degree, world_size // pp
+    expert_shard = _expert_shard(shape.n_experts, ep, stage, stage // replicate)
+    layout = Layout(pp, replicate, shard, cp, tp, total, local, micro, ep, expert_shard)
+    problems += _expert_problems(layout, shape)
     problems += _token_problems(config, layout) + _pipeline_problems(config, layout)
     if problems:
         raise ConfigError(*problems)
     return layout
+
+
+def _expert_shard(experts: int, degree: int, stage: int, sharing: int) -> int:
+    """Return the number of ranks over which FSDP shards the experts that a rank runs.
+
+    Of a stage's ranks, `sharing` hold one copy of the other weights. Experts are spread as widely,
+    except that a rank stores whole ones. So ranks beyond the number of experts hold copies.
+    """
+    most = max(1, min(sharing, experts) // degree)
+    return next(n for n in range(most, 0, -1) if stage // degree % n == 0)
+
+
+def _expert_problems(layout: Layout, shape: Shape) -> list[str]:
+    stage, degree = layout.world_size // layout.pipeline, layout.expert
+    if not shape.n_experts or (stage % degree == 0 and shape.n_experts % degree == 0):
+        return []
+    ranks = f"{stage} rank{'s' * (stage > 1)}" + " of a pipeline stage" * (layout.pipeline > 1)
+    experts = f"model's {shape.n_experts} experts"
+    undivided = [name for name, n in ((experts, shape.n_experts), (ranks, stage)) if n % degree]
+    return [
+        f"parallelism.expert_parallel_degree = {degree} does not divide the "
+        f"{' or the '.join(undivided)}. For {shape.n_experts} experts on {ranks}, use "
+        f"{either(divisors(math.gcd(stage, shape.n_experts)))}."
+    ]
 
 
 def _batches(config: Config, ranks: int, saved: int | None) -> tuple[int, int]:
