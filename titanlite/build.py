@@ -27,6 +27,7 @@ from titanlite.optim.rule import Rule, Trainable
 from titanlite.parallel.compile import compile_blocks, compiler
 from titanlite.parallel.context import apply_context_parallel
 from titanlite.parallel.copies import WorkingCopies
+from titanlite.parallel.experts import apply_expert_parallel
 from titanlite.parallel.fsdp import allow_unused_parameters, apply_fsdp
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.pipeline import PipelineRunner
@@ -129,6 +130,8 @@ def build_parts(config: Config, policy: Policy, world: World) -> list[Decoder]:
             apply_float8(model, policy.float8, world.device, unfused if policy.offload else fuse)
         if config.model.print_after_conversion:
             logger.info("%s", model)
+        if policy.shape.n_experts and policy.sharding:
+            apply_expert_parallel(model, policy, world)
         if layout.tensor > 1:
             apply_tensor_parallel(model, world.axis("tensor"), policy)
         if layout.context > 1:
@@ -137,7 +140,7 @@ def build_parts(config: Config, policy: Policy, world: World) -> list[Decoder]:
         for index, block in model.layers.items():
             block.forward = partial(forwards[int(index)], block)  # type: ignore[method-assign,arg-type]
         if policy.sharding:
-            apply_fsdp(model, policy.sharding, world)
+            apply_fsdp(model, policy.sharding, policy.inventory, world)
             if config.model.custom:
                 allow_unused_parameters(model)
         if config.model.custom and (policy.sharding or policy.dtype != "float32"):
@@ -200,7 +203,7 @@ def external_optimizer(config: Config, policy: Policy) -> Factory | None:
         return None
     weights, layout = policy.inventory.weights.values(), policy.layout
     factory = Factory(config.optimizer, any(x.weight_decay for x in weights if x.trainable))
-    shards = layout.shard * layout.context * layout.tensor
+    shards = layout.shard * layout.context * layout.tensor * layout.expert
     factory.refuse_if_wrong(splits_weights=shards > 1, splits_layers=layout.pipeline > 1)
     if config.checkpoint.enable:
         factory.refuse_if_unresumable()

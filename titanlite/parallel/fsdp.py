@@ -1,6 +1,7 @@
 """Shards weights, gradients and optimizer state with FSDP2.
 
 Plain replication and tensor parallelism go through it too, with one shard, for mixed precision.
+A mixture's experts may be sharded over other ranks than the rest of their block.
 """
 
 import itertools
@@ -9,16 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from titanlite.config.roles import Inventory
 from titanlite.models import Decoder
 from titanlite.parallel.policy import Sharding, torch_release
 from titanlite.parallel.world import World
 from titanlite.shims.fsdp import gather_in_place
+from titanlite.shims.fsdp_parameters import gather_in_float32, placing_on, skip_needless_division
 from titanlite.shims.tensors import zero_gradient
 
 
-def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
+def apply_fsdp(model: Decoder, sharding: Sharding, inventory: Inventory, world: World) -> None:
     mesh = world.axis("replicate", "shard") if world.layout.replicate > 1 else world.axis("shard")
     # The blocks' other input holds RoPE's tables, which must stay in float32.
     precision = MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False)
@@ -26,8 +30,14 @@ def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
     if sharding.offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     reshard = sharding.reshard_after_forward
-    for block in model.layers.values():
-        fully_shard(block, reshard_after_forward=reshard, **options)
+    for index, block in model.layers.items():
+        declared = partial(_declared, block, f"layers.{index}", inventory)
+        placing = None
+        if world.layout.separates_experts and (experts := declared("experts")):
+            placing = placing_on(_expert_shards(world), experts)
+        fully_shard(block, reshard_after_forward=reshard, shard_placement_fn=placing, **options)
+        if model.compute_dtype != torch.float32 and (wide := declared("float32")):
+            gather_in_float32(block, wide)
     # Tied weights stay with the root, in one group. The head's backward needs no weight, but FSDP
     # would gather it again regardless, so the head keeps it.
     if not model.shape.tie_embeddings:
@@ -45,12 +55,22 @@ def apply_fsdp(model: Decoder, sharding: Sharding, world: World) -> None:
         for unit, following in itertools.pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
     for module in model.modules():
-        if (
-            isinstance(module, FSDPModule) and mesh.size() > 1
-        ):  # alone, it would copy to divide by 1
+        if isinstance(module, FSDPModule):
             # Gradients are summed. The optimizer divides once, by the step's count of tokens.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum
+            skip_needless_division(module)
+
+
+def _declared(block: nn.Module, prefix: str, inventory: Inventory, field: str) -> set[Tensor]:
+    """Return the block's parameters whose role has this field set."""
+    named = block.named_parameters(prefix)
+    return {each for name, each in named if getattr(inventory.weights[name].role, field)}
+
+
+def _expert_shards(world: World) -> DeviceMesh:
+    mesh, copied = world.expert_mesh(), world.layout.expert_replicate > 1
+    return mesh["expert_replicate", "expert_shard"] if copied else mesh["expert_shard"]
 
 
 def allow_unused_parameters(model: Decoder) -> None:

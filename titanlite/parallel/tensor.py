@@ -39,12 +39,17 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, policy: Policy) -> N
             _split_linear(module, mesh, policy, by_rows=weight.role.split == "rows")
         # The module's own code reads any other parameter, and gets this rank's part of it.
         own = module.named_parameters(recurse=False)
-        if others := {key: each for key, each in own if not isinstance(each, DTensor)}:
-            for key, parameter in others.items():
-                split = weights[f"{path}.{key}".lstrip(".")].role.split
-                setattr(module, key, _distributed(parameter, mesh, SPLIT_DIMS.get(split)))
-            kind: Any = type(module)
-            module.__class__ = _reading_locally(kind, tuple(others))
+        if keys := [key for key, each in own if not isinstance(each, DTensor)]:
+            splits = {key: weights[f"{path}.{key}".lstrip(".")].role.split for key in keys}
+            spread_parameters(module, mesh, {k: SPLIT_DIMS.get(v) for k, v in splits.items()})
+
+
+def spread_parameters(module: nn.Module, mesh: DeviceMesh, dims: dict[str, int | None]) -> None:
+    """Split each named parameter along its dimension, and let the module read only its own part."""
+    for key, dim in dims.items():
+        setattr(module, key, _distributed(getattr(module, key), mesh, dim))
+    kind: Any = type(module)
+    module.__class__ = _reading_locally(kind, tuple(dims))
 
 
 def _distributed(parameter: Tensor, mesh: DeviceMesh, dim: int | None) -> nn.Parameter:

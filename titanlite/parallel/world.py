@@ -106,6 +106,27 @@ class World:
             self._add_mesh((copies, self.size // copies), ("copies", "weights"))
         return self.axis("weights").get_group()
 
+    def expert_mesh(self) -> DeviceMesh:
+        """Return the ranks as a mixture's experts are spread. The first call is a collective."""
+        names = ("expert_replicate", "expert_shard", "expert")
+        if "expert" not in self._meshes:
+            sizes = (self.layout.pipeline, *(getattr(self.layout, name) for name in names))
+            self._add_mesh(sizes, ("stage", *names))
+        return self._meshes["expert"]
+
+    def microbatch_mesh(self) -> DeviceMesh:
+        """Return the ranks that each hold a slice of the same microbatch's tokens.
+
+        The first call is a collective.
+        """
+        layout = self.layout
+        if layout.context == 1 or layout.tensor == 1:
+            return self.axis("tensor" if layout.context == 1 else "context")
+        if "slices" not in self._meshes:
+            slices = layout.context * layout.tensor
+            self._add_mesh((self.size // slices, slices), ("microbatches", "slices"))
+        return self.axis("slices")
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)

@@ -68,6 +68,11 @@ def scatter_rows(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return collectives.reduce_scatter_tensor(tensor, "sum", 0, mesh)
 
 
+def total(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Return the elementwise sum over the ranks."""
+    return collectives.all_reduce(tensor, "sum", mesh)
+
+
 def maximum(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Return the elementwise maximum over the ranks."""
     return collectives.all_reduce(tensor, "max", mesh)

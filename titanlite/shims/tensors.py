@@ -116,6 +116,16 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def unknown_size(fake: Tensor, *, typical: int) -> int:
+    """Give a custom operator's fake form a size of at least 1 that depends on values.
+
+    The compiler gets a symbol. A dry run's tensors can hold none, and get the typical size.
+    """
+    if fake.fake_mode.shape_env is None:  # type: ignore[attr-defined]
+        return typical
+    return torch.library.get_ctx().new_dynamic_size(min=1)  # type: ignore[return-value]
+
+
 def own_parameter(module: torch.nn.Module, key: str) -> Tensor | None:
     """Return a module's parameter, even where a property of its class hides the name."""
     return module._parameters[key]

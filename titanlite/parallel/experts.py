@@ -1,0 +1,55 @@
+"""Spreads a mixture of experts over the ranks.
+
+Every rank routes the tokens that it holds, also under tensor and context parallelism. With expert
+parallelism it runs only some of the experts, so rows travel to their experts and back. Gradients
+are sums over tokens wherever those were computed, so none needs a scale factor.
+"""
+
+import functools
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from titanlite.models import Decoder
+from titanlite.models.balancing import TokenSlice
+from titanlite.models.experts import Experts
+from titanlite.parallel.exchange import Route, combine, dispatch, plan_exchange
+from titanlite.parallel.policy import Policy
+from titanlite.parallel.tensor import spread_parameters
+from titanlite.parallel.world import World
+from titanlite.shims.distributed import total
+
+
+def apply_expert_parallel(model: Decoder, policy: Policy, world: World) -> None:
+    """Give this rank its experts, before tensor parallelism places every other parameter."""
+    layout, weights = world.layout, policy.inventory.weights
+    if (slices := layout.context * layout.tensor) > 1:
+        add_up = partial(total, mesh=world.microbatch_mesh())
+        model.token_slice = TokenSlice(world.rank % slices, slices, add_up)
+    if not layout.separates_experts:
+        return
+    mesh = world.expert_mesh()["expert"]
+    for path, module in model.named_modules():
+        own = module.named_parameters(path, recurse=False)
+        if stacks := [name.rpartition(".")[2] for name, _ in own if weights[name].role.experts]:
+            spread_parameters(module, mesh, dict.fromkeys(stacks, 0))
+        if isinstance(module, Experts) and layout.expert > 1:
+            kind: Any = type(module)
+            group = mesh.get_group().group_name
+            module.__class__ = _exchanging(kind, group, layout.expert, policy.forced_routing)
+
+
+@functools.cache  # blocks share a compiled graph only if their modules have the same classes
+def _exchanging(kind: type[nn.Module], group: str, ranks: int, forced_routing: bool) -> type:
+    """Return a subclass that is called as if it held all the experts."""
+
+    def forward(experts: nn.Module, rows: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+        # Only in training are all the ranks sure to hold as many tokens.
+        even = forced_routing and experts.training and len(rows) % len(counts) == 0
+        route = Route(*plan_exchange(counts, len(rows), group, ranks, even))
+        way = route.orders, route.sizes, group
+        results = kind.forward(experts, dispatch(rows, *way), route.counts, dispatch(weights, *way))
+        return combine(results, *way, len(rows))
+
+    return type(kind.__name__, (kind,), {"forward": forward})
