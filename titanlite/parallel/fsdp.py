@@ -31,13 +31,10 @@ def apply_fsdp(model: Decoder, sharding: Sharding, inventory: Inventory, world: 
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     reshard = sharding.reshard_after_forward
     for index, block in model.layers.items():
-        declared = partial(_declared, block, f"layers.{index}", inventory)
-        placing = None
-        if world.layout.separates_experts and (experts := declared("experts")):
+        experts, placing = _declaring("experts", block, f"layers.{index}", inventory), None
+        if experts and world.layout.separates_experts:
             placing = placing_on(_expert_shards(world), experts)
         fully_shard(block, reshard_after_forward=reshard, shard_placement_fn=placing, **options)
-        if model.compute_dtype != torch.float32 and (wide := declared("float32")):
-            gather_in_float32(block, wide)
     # Tied weights stay with the root, in one group. The head's backward needs no weight, but FSDP
     # would gather it again regardless, so the head keeps it.
     if not model.shape.tie_embeddings:
@@ -54,17 +51,20 @@ def apply_fsdp(model: Decoder, sharding: Sharding, inventory: Inventory, world: 
         units = [model, *(each for each in units if isinstance(each, FSDPModule))]
         for unit, following in itertools.pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
+    uncast = _declaring("float32", model, "", inventory)
     for module in model.modules():
         if isinstance(module, FSDPModule):
+            if uncast and model.compute_dtype != torch.float32:
+                gather_in_float32(module, uncast)
             # Gradients are summed. The optimizer divides once, by the step's count of tokens.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum
             skip_needless_division(module)
 
 
-def _declared(block: nn.Module, prefix: str, inventory: Inventory, field: str) -> set[Tensor]:
-    """Return the block's parameters whose role has this field set."""
-    named = block.named_parameters(prefix)
+def _declaring(field: str, module: nn.Module, prefix: str, inventory: Inventory) -> set[Tensor]:
+    """Return the module's parameters whose role has this field set."""
+    named = module.named_parameters(prefix)
     return {each for name, each in named if getattr(inventory.weights[name].role, field)}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from titanlite.config import Config
+from titanlite.config.roles import Role
 from titanlite.models.fusion import fuse_runs, split_runs
 from titanlite.optim.factory import Factory
 from titanlite.parallel.policy import Policy
@@ -15,16 +16,14 @@ from titanlite.parallel.policy import Policy
 class PlainUpdate:
     def __init__(self, config: Config, policy: Policy, initial: dict[str, Tensor]) -> None:
         settings, self.max_norm = config.optimizer, config.training.max_norm
-        self.runs: dict[str, tuple[int, ...]] = {}
+        self.roles: dict[str, Role] = {}
         self.pieces: dict[str, list[Tensor]] = {}  # Muon takes each logical matrix by itself
         groups: dict[bool, list[dict]] = {True: [], False: []}
         for name, weight in initial.items():
             declared = policy.inventory.weights[name]
             muon = settings.name == "Muon" and bool(declared.role.muon)
-            self.runs[name] = declared.role.matrices if muon else ()
-            self.pieces[name] = [
-                x.clone().requires_grad_() for x in split_runs(weight, self.runs[name])
-            ]
+            self.roles[name] = role = declared.role if muon else Role()
+            self.pieces[name] = [x.clone().requires_grad_() for x in _split(weight, role)]
             if declared.trainable:
                 rate, decay = settings.lr * declared.lr_scale, declared.weight_decay
                 groups[muon].append(
@@ -46,14 +45,23 @@ class PlainUpdate:
         """Take a step on the summed loss's gradients. `norm` is over all pipeline stages."""
         clipping = min(1, self.max_norm / (norm + 1e-6)) if self.max_norm else 1
         for name, gradient in gradients.items():
-            parts = split_runs(gradient / max(tokens, 1) * clipping, self.runs[name])
+            parts = _split(gradient / max(tokens, 1) * clipping, self.roles[name])
             for piece, part in zip(self.pieces[name], parts, strict=True):
                 piece.grad = part.contiguous()
         for optimizer in self.optimizers:
             optimizer.step()
 
     def weights(self) -> dict[str, Tensor]:
-        return {
-            name: fuse_runs(pieces, self.runs[name]).detach()
-            for name, pieces in self.pieces.items()
-        }
+        return {name: _join(each, self.roles[name]).detach() for name, each in self.pieces.items()}
+
+
+def _split(tensor: Tensor, role: Role) -> list[Tensor]:
+    """Return a weight's logical matrices, expert by expert if it is a stack."""
+    fused = tensor.unbind() if role.experts else [tensor]
+    return [matrix for each in fused for matrix in split_runs(each, role.matrices)]
+
+
+def _join(pieces: list[Tensor], role: Role) -> Tensor:
+    count = len(role.matrices) or 1
+    fused = [fuse_runs(pieces[i : i + count], role.matrices) for i in range(0, len(pieces), count)]
+    return torch.stack(fused) if role.experts else fused[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from titanlite.config import Config, Shape
 from titanlite.config.checks import stages_per_rank
@@ -18,8 +19,11 @@ def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
     layout, shape = policy.layout, policy.shape
     degrees = (layout.pipeline, layout.replicate, layout.shard, layout.context, layout.tensor)
     pp, replicate, shard, cp, tp = (min(2, each) for each in degrees)
+    if layout.expert > 1 and layout.expert_shard > 1 and shard * cp * tp == 2:
+        shard *= 2  # so that FSDP still shards each rank's experts
     # A user's block may have fixed sizes. Even degrees show that those can be halved.
-    halvable = all(each == 1 or each % 2 == 0 for each in (layout.context, layout.tensor))
+    splitting = (layout.context, layout.tensor, layout.expert)
+    halvable = all(each == 1 or each % 2 == 0 for each in splitting)
     if not (config.model.custom and shape.parameters <= SMALL and halvable):
         # A user's block, and a group's pattern, may single out any layer.
         every_layer = config.model.custom or config.optimizer.groups
@@ -40,6 +44,7 @@ def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
         "parallelism.data_parallel_shard_degree": shard,
         "parallelism.context_parallel_degree": cp,
         "parallelism.tensor_parallel_degree": tp,
+        "parallelism.expert_parallel_degree": min(2, layout.expert),
         "validation.enable": False,
     }
     if ":" not in config.optimizer.name:
@@ -60,8 +65,15 @@ def _small_shape(shape: Shape, layout: Layout, layers: int) -> Shape:
     windowed = shape.windowed_layers
     if layers != shape.n_layers and windowed:
         windowed = tuple(range(len(windowed) < shape.n_layers, layers))  # all, or all but one
+    mixture: dict[str, Any] = {}
+    if shape.n_experts:
+        per_token = min(2, shape.experts_per_token)
+        mixture = {"n_experts": 8, "experts_per_token": per_token, "expert_dim": 64}
+        if layers != shape.n_layers and shape.dense_layers:
+            mixture["dense_layers"] = (0,)
     return dataclasses.replace(
         shape,
+        **mixture,
         dim=128,
         n_layers=layers,
         n_heads=kv_heads * queries_per_kv,
