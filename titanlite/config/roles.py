@@ -86,6 +86,7 @@ class Inventory:
     windows: frozenset[int] = frozenset()  # the sliding windows of its attention layers
     extra_losses: tuple[str, ...] = ()  # the names of the losses that its blocks report
     tensor_parallel_obstacle: str | None = None  # what keeps it from being split, for an error
+    expert_parallel_obstacle: str | None = None
 
     @functools.cached_property
     def block_linears(self) -> dict[str, Weight]:

@@ -18,7 +18,11 @@ from titanlite.config.roles import (
 from titanlite.errors import ConfigError
 from titanlite.models.create import create_model
 from titanlite.models.decoder import Decoder
-from titanlite.models.faults import refuse_untrainable, tensor_parallel_obstacle
+from titanlite.models.faults import (
+    expert_parallel_obstacle,
+    refuse_untrainable,
+    tensor_parallel_obstacle,
+)
 from titanlite.models.layers import Linear
 
 # These are the keys of a row of metrics.jsonl, where extra losses are logged too.
@@ -52,8 +56,8 @@ def read_inventory(model: Decoder) -> Inventory:
             linear=linear and key == "weight",
             trainable=parameter.requires_grad,
         )
-    obstacle = tensor_parallel_obstacle(model, weights)
-    return Inventory(weights, frozenset(model.windows), _extra_losses(model), obstacle)
+    obstacles = tensor_parallel_obstacle(model, weights), expert_parallel_obstacle(model, weights)
+    return Inventory(weights, frozenset(model.windows), _extra_losses(model), *obstacles)
 
 
 def _declared_roles(model: Decoder) -> dict[str, Role]:

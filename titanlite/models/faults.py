@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from titanlite.config.roles import SPLIT_DIMS, Weight
 from titanlite.errors import ConfigError
 from titanlite.models.decoder import Decoder
+from titanlite.models.experts import Experts
 from titanlite.models.head import Head
 from titanlite.models.layers import is_plain_embedding
 
@@ -86,4 +87,20 @@ def tensor_parallel_obstacle(model: Decoder, weights: dict[str, Weight]) -> str 
             own = dict(model.get_submodule(path).named_parameters())
             if extra := sorted(own.keys() - {"weight", "bias"}):
                 return f"{path}.{extra[0]} inside a split linear layer; put it beside that layer"
+    return None
+
+
+def expert_parallel_obstacle(model: Decoder, weights: dict[str, Weight]) -> str | None:
+    """Name a parameter that would meet the wrong rows if each rank ran only some experts."""
+    count = model.shape.n_experts
+    layers = tuple(f"{path}." for path, each in model.named_modules() if isinstance(each, Experts))
+    for name, weight in weights.items():
+        stacked, inside = weight.size[:1] == (count,), name.startswith(layers)
+        if weight.role.experts and not (stacked and inside):
+            return (
+                f"{name}, whose Role has experts = True. It must belong to an Experts layer, and "
+                f"have model.n_experts = {count} as its first size"
+            )
+        if stacked and inside and not weight.role.experts:
+            return f"{name}, which has a row for each expert. Give it a Role with experts = True"
     return None

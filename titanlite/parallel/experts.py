@@ -27,7 +27,7 @@ def apply_expert_parallel(model: Decoder, policy: Policy, world: World) -> None:
     if (slices := layout.context * layout.tensor) > 1:
         add_up = partial(total, mesh=world.microbatch_mesh())
         model.token_slice = TokenSlice(world.rank % slices, slices, add_up)
-    if not layout.separates_experts:
+    if not layout.separates_experts(model.shape):
         return
     mesh = world.expert_mesh()["expert"]
     for path, module in model.named_modules():

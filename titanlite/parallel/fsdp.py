@@ -32,7 +32,7 @@ def apply_fsdp(model: Decoder, sharding: Sharding, inventory: Inventory, world: 
     reshard = sharding.reshard_after_forward
     for index, block in model.layers.items():
         experts, placing = _declaring("experts", block, f"layers.{index}", inventory), None
-        if experts and world.layout.separates_experts:
+        if experts and world.layout.separates_experts(model.shape):
             placing = placing_on(_expert_shards(world), experts)
         fully_shard(block, reshard_after_forward=reshard, shard_placement_fn=placing, **options)
     # Tied weights stay with the root, in one group. The head's backward needs no weight, but FSDP

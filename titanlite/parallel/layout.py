@@ -18,7 +18,7 @@ class Layout:
     """The degree of each kind of parallelism, and the batch sizes that follow.
 
     Ranks are numbered with the degrees in this order, the last varying fastest. For a mixture's
-    experts, a pipeline stage's ranks are counted again, as expert_replicate x expert_shard x expert.
+    experts, a stage's ranks are counted again, as expert_replicate x expert_shard x expert.
     """
 
     pipeline: int
@@ -46,10 +46,10 @@ class Layout:
         """The number of copies of each expert."""
         return self.world_size // (self.pipeline * self.expert * self.expert_shard)
 
-    @property
-    def separates_experts(self) -> bool:
-        """Whether a mixture's experts are spread over the ranks otherwise than its other weights."""
-        return self.expert > 1 or self.tensor > 1 or self.expert_shard != self.shard * self.context
+    def separates_experts(self, shape: Shape) -> bool:
+        """Tell whether the model has experts that are spread unlike its other weights."""
+        alike = self.expert == self.tensor == 1 and self.expert_shard == self.shard * self.context
+        return shape.n_experts > 0 and not alike
 
     @property
     def accumulation(self) -> int:

@@ -104,6 +104,7 @@ def resolve_policy(
     dtype, sharding = compute_dtype_name(config, gpu=machine.gpu), _sharding(config, layout)
     if problems := [
         *_machine_problems(config, inventory, machine, dtype),
+        *_expert_problems(shape, inventory, layout),
         *_model_problems(inventory, layout.tensor, layout.pipeline > 1),
     ]:
         raise ConfigError(*problems)
@@ -206,6 +207,24 @@ def _machine_problems(
         )
 
 
+def _expert_problems(shape: Shape, inventory: Inventory, layout: Layout) -> Iterator[str]:
+    if layout.expert > 1 and (obstacle := inventory.expert_parallel_obstacle):
+        yield f"Expert parallelism cannot split {obstacle}."
+    if layout.separates_experts(shape) and (release := torch_release()) < (2, 13):
+        if layout.expert > 1:
+            what, remedy = f"parallelism.expert_parallel_degree = {layout.expert}", "use 1"
+        elif layout.tensor > 1:
+            what = f"parallelism.tensor_parallel_degree = {layout.tensor} with experts"
+            remedy = "use 1"
+        else:
+            what = f"Sharding {shape.n_experts} experts over {layout.shard * layout.context} ranks"
+            remedy = "raise parallelism.data_parallel_replicate_degree"
+        yield (
+            f"{what} needs torch 2.13 or newer, and this is {release[0]}.{release[1]}. Upgrade "
+            f"torch, or {remedy}."
+        )
+
+
 @functools.lru_cache(maxsize=64)  # the planner's search asks thousands of times
 def _model_problems(inventory: Inventory, degree: int, piped: bool) -> list[str]:
     """Return the first parameter that the layout cannot place, if there is one."""
@@ -219,6 +238,11 @@ def _model_problems(inventory: Inventory, degree: int, piped: bool) -> list[str]
             ]
         if degree == 1:
             continue
+        if weight.role.experts and weight.role.split != "replicated":
+            return [
+                f"Tensor parallelism keeps experts whole, and {name} has a Role with experts = "
+                'True. Give it split = "replicated".'
+            ]
         if weight.role.split is None:
             return [
                 f"Tensor parallelism has no plan for {name}, which model.block or model.converters "
