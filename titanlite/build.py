@@ -64,6 +64,11 @@ class Engine:
         """Return the weights by name. After writing into them, call `weights_changed`."""
         return {name: plain(each) for part in self.parts for name, each in part.named_parameters()}
 
+    def forward_dtype(self, name: str) -> torch.dtype:
+        """Return the precision in which forward sees a weight."""
+        exact = self.policy.inventory.weights[name].role.float32
+        return torch.float32 if exact else getattr(torch, self.policy.dtype)
+
     def initialize(self, names: Collection[str] | None = None) -> None:
         """Give every weight, or those named, its initial values."""
         model, seed = self.config.model, self.config.debug.seed

@@ -45,11 +45,23 @@ OPTIONS = {
         | {"head_dim": 16, "rope_scaling": _YARN | {"truncate": False, "beta_fast": 4.0}},
     ),
 }
+# More than ten experts, so that sorting their keys as text would misplace them.
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+MIXTURES = {
+    "mixture": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True, "router_aux_loss_coef": 0.02}),
+    "mixture with all": (
+        "qwen3_moe",
+        _EXPERTS
+        | _WINDOWS
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [3], "attention_bias": True}
+        | {"head_dim": 16, "tie_word_embeddings": True, "rope_scaling": _YARN},
+    ),
+}
 
 
 def save_reference(folder, kind, dtype=torch.float32, tokenizer=True, **saving):
     """Every weight is random, norms and biases too, and large enough for attention to matter."""
-    model_type, settings = (KINDS | OPTIONS)[kind]
+    model_type, settings = (KINDS | OPTIONS | MIXTURES)[kind]
     common = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 320}
     common |= {
         "num_attention_heads": 8,

@@ -95,7 +95,8 @@ def _unsharded_stage(engine: Engine, layers: range, rows: int) -> Decoder:
     names = {id(each): name for name, each in stage.named_parameters()}  # a tied weight has one
     for path, each in list(stage.named_parameters(remove_duplicate=False)):
         module, _, key = path.rpartition(".")
-        gathered = _Gathered(weights[names[id(each)]], engine.world.device, dtype)
+        name = names[id(each)]
+        gathered = _Gathered(weights[name], engine.world.device, engine.forward_dtype(name))
         parametrize.register_parametrization(
             stage.get_submodule(module), key, gathered, unsafe=True
         )

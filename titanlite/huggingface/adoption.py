@@ -15,6 +15,7 @@ from titanlite.data.model_files import parse_json
 from titanlite.data.tokenizer import PROBE, TokenizersTokenizer
 from titanlite.errors import ConfigError, show
 from titanlite.huggingface.config_json import model_type
+from titanlite.huggingface.mixtures import MIXTURE
 from titanlite.huggingface.pretrained import CONFIG, Pretrained
 from titanlite.log import logger
 from titanlite.models.rope import yarn_attention_factor
@@ -22,7 +23,7 @@ from titanlite.models.rope import yarn_attention_factor
 # What decides which weights exist, and their sizes.
 _STRUCTURE = (
     *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "vocab_size"),
-    *("qk_norm", "qkv_bias", "out_bias", "ffn_bias"),
+    *("qk_norm", "qkv_bias", "out_bias", "ffn_bias", "n_experts", "expert_dim", "dense_layers"),
 )
 # Raising one of these adds tensors, and leaves the model's own as they are.
 _ADDING_TENSORS = ("n_layers", "qk_norm", "qkv_bias", "out_bias", "ffn_bias")
@@ -76,8 +77,8 @@ def adopt(
             "start as the mean of the others.",
             *(pretrained.shape.vocab_size, shape.vocab_size, added),
         )
-    if scoring is None and (rate := _dropout(pretrained)):
-        logger.warning("%s has attention_dropout = %s. It is trained without dropout.", name, rate)
+    if scoring is None and not pretrained.config:  # otherwise the first run has said this
+        _name_unused_settings(pretrained, model)
     keys = {key: value for key, value in vars(shape).items() if key in Model.model_fields}
     keys |= labels | {"tokenizer_path": tokenizer_path}
     return config.replace({f"model.{key}": value for key, value in keys.items()}), shape
@@ -129,10 +130,17 @@ def _length_problems(config: Config, shape: Shape, name: str) -> list[str]:
     ]
 
 
-def _dropout(pretrained: Pretrained) -> Any:
-    if pretrained.config:  # the run that loaded it first has said so
-        return None
-    return parse_json(pretrained.source_files[CONFIG], CONFIG).get("attention_dropout")
+def _name_unused_settings(pretrained: Pretrained, model: Model) -> None:
+    """Say which of the training settings in config.json do not apply here."""
+    name, table = pretrained.name, parse_json(pretrained.source_files[CONFIG], CONFIG)
+    if rate := table.get("attention_dropout"):
+        logger.warning("%s has attention_dropout = %s. It is trained without dropout.", name, rate)
+    if pretrained.shape.n_experts and (weight := table.get("router_aux_loss_coef")) is not None:
+        logger.info(
+            "%s has router_aux_loss_coef = %s, for a loss that transformers pools over all layers. "
+            "It is not used: each layer is balanced with model.balance_loss = %s.",
+            *(name, weight, model.balance_weight),
+        )
 
 
 def _structure(shape: Shape) -> list[Any]:
@@ -146,7 +154,8 @@ def _nearest_preset(shape: Shape) -> dict[str, str]:
             labels = {"name": family, "flavor": flavor}
             if _structure(model_shape(Model.model_validate(labels))) == _structure(shape):
                 return labels
-    return {"name": model_type(shape).replace("llama", "llama3"), "flavor": Model().flavor}
+    kind = model_type(shape)
+    return {"name": {"llama": "llama3", MIXTURE: "qwen3"}.get(kind, kind), "flavor": Model().flavor}
 
 
 def _checked_tokenizer(path: str, pretrained: Pretrained) -> Tokenizer:

@@ -14,10 +14,12 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 from titanlite.config import Shape
 from titanlite.config.limits import LIMITS
 from titanlite.errors import ConfigError, either
+from titanlite.huggingface.mixtures import MIXTURE, mixture_keys, mixture_table
 from titanlite.models.rope import yarn_attention_factor
 
 Table = dict[str, Any]
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+CLASSES[MIXTURE] = "Qwen3MoeForCausalLM"
 _Id = Annotated[int, Field(ge=-1, lt=2**31)]
 _Factor = Annotated[float, Field(ge=1, allow_inf_nan=False)]
 
@@ -27,6 +29,8 @@ _LLAMA |= {"intermediate_size": 11008, "vocab_size": 32000, "max_position_embedd
 _QWEN = _LLAMA | {"intermediate_size": 22016, "vocab_size": 151936, "sliding_window": 4096}
 _QWEN |= {"max_position_embeddings": 32768}
 _DEFAULTS = {"llama": _LLAMA, "qwen2": _QWEN, "qwen3": _QWEN | {"head_dim": 128}}
+_DEFAULTS[MIXTURE] = _QWEN | {"hidden_size": 2048, "intermediate_size": 6144}
+_DEFAULTS[MIXTURE] |= {"num_hidden_layers": 24, "num_key_value_heads": 4}
 
 # Settings that change the arithmetic, with the values that the decoder implements.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -133,14 +137,14 @@ def shape_from_json(table: Table, where: str) -> Shape:
                 f"{where} has {named}, which is not implemented. Use a model without it."
             )
         keys = _Sizes.model_validate(table).model_dump()
+        _check_limits(keys, where)
         keys |= _scaling_keys(table, keys["rope_original_length"])
+        if kind == MIXTURE:
+            keys |= mixture_keys(table, keys["n_layers"], where)
+            # This class has its sliding window in every layer or in none.
+            options.layer_types, options.max_window_layers = None, 0
     except ValidationError as error:
         raise _invalid(error, where) from None
-    for key, field in _Sizes.model_fields.items():
-        if (keys[key] or 0) > (most := LIMITS.get(f"model.{key}", math.inf)):
-            raise ConfigError(
-                f"{where} has {field.alias or key} = {keys[key]}. The limit is {most:,}."
-            )
     keys["n_kv_heads"] = keys["n_kv_heads"] or keys["n_heads"]
     keys["head_dim"] = keys["head_dim"] or keys["dim"] // keys["n_heads"]
     if keys["n_heads"] % keys["n_kv_heads"]:
@@ -153,7 +157,7 @@ def shape_from_json(table: Table, where: str) -> Shape:
         keys |= _window_keys(options, keys["n_layers"], where)
     return Shape(
         **keys,
-        qk_norm=kind == "qwen3",
+        qk_norm=kind in ("qwen3", MIXTURE),
         qkv_bias=kind == "qwen2" or options.attention_bias,
         out_bias=kind != "qwen2" and options.attention_bias,
         ffn_bias=kind == "llama" and options.mlp_bias,
@@ -170,6 +174,14 @@ def generation_from_json(table: Table, where: str) -> Generation:
 def _invalid(error: ValidationError, where: str) -> ConfigError:
     faults = "; ".join(f"{each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())
     return ConfigError(f"{where} is not valid ({faults}). Correct it, or download it again.")
+
+
+def _check_limits(keys: Table, where: str) -> None:
+    for key, field in _Sizes.model_fields.items():
+        if (keys[key] or 0) > (most := LIMITS.get(f"model.{key}", math.inf)):
+            raise ConfigError(
+                f"{where} has {field.alias or key} = {keys[key]}. The limit is {most:,}."
+            )
 
 
 def _flattened(table: Table, where: str) -> Table:
@@ -242,7 +254,9 @@ def _layer_types(n_layers: int, windowed: range | tuple[int, ...]) -> list[str]:
 
 
 def model_type(shape: Shape) -> str:
-    """Return the nearest of the three classes. It may lack some of the shape's options."""
+    """Return the nearest of the classes. It may lack some of the shape's options."""
+    if shape.n_experts:
+        return MIXTURE
     if shape.qk_norm:
         return "qwen3"
     return "qwen2" if shape.qkv_bias and not shape.out_bias else "llama"
@@ -270,6 +284,9 @@ def shape_to_json(shape: Shape) -> Table:
     else:
         table["use_sliding_window"] = bool(shape.windowed_layers)
         table["sliding_window"] = shape.sliding_window
+    if kind == MIXTURE:
+        table |= mixture_table(shape)
+    elif kind != "llama":
         table["max_window_layers"] = min(shape.windowed_layers, default=shape.n_layers)
         table["layer_types"] = _layer_types(shape.n_layers, shape.windowed_layers)
     return table

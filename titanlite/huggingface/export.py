@@ -15,13 +15,13 @@ from titanlite.data.auto_tokenizer import write_files
 from titanlite.data.model_files import dump_json
 from titanlite.errors import ConfigError, show
 from titanlite.huggingface.config_json import CLASSES, model_type, unsupported_fields
+from titanlite.huggingface.names import their_names, their_pieces
 from titanlite.huggingface.output_folder import output_folder
 from titanlite.huggingface.pretrained import CONFIG, from_checkpoint
 from titanlite.huggingface.source import exported_files, source_files
 from titanlite.huggingface.tokenizer_files import write_tokenizer
-from titanlite.huggingface.weights import INDEX, WEIGHTS, plain_parameters, their_names
+from titanlite.huggingface.weights import INDEX, WEIGHTS, plain_parameters
 from titanlite.log import logger
-from titanlite.models.fusion import split
 
 SHARD_BYTES = 2 << 30
 
@@ -33,7 +33,8 @@ def check_exportable(model: Model, shape: Shape) -> None:
         own_code.append(f"model.block = {show(model.block)}")
     kind, unknown = model_type(shape), []
     if lost := unsupported_fields(shape):
-        keys = " and ".join(f"model.{key}" for key in ["qk_norm"] * shape.qk_norm + lost)
+        chose_class = ["n_experts"] if shape.n_experts else ["qk_norm"] * shape.qk_norm
+        keys = " and ".join(f"model.{key}" for key in chose_class + lost)
         unknown.append(f"these values of {keys}, which a {CLASSES[kind]} cannot have,")
     if kind == "llama" and shape.dim % shape.n_heads:
         unknown.append(
@@ -109,9 +110,9 @@ def _write_shard(saved: Saved, shard: dict[str, Tensor], file: Path) -> list[str
                 f"{name} has values that {ours[name].dtype} cannot hold. Export in bfloat16 or "
                 "float32."
             )
-        pieces = split(name, ours.pop(name), saved.shape)
+        pieces = their_pieces(name, ours.pop(name), saved.shape)
         # Pieces may be views of one tensor, which safetensors refuses.
         copies = pieces if len(pieces) == 1 else [each.clone() for each in pieces]
-        theirs |= zip(their_names(name), copies, strict=True)
+        theirs |= zip(their_names(name, saved.shape), copies, strict=True)
     save_file(theirs, file, {"format": "pt"})
     return list(theirs)

@@ -9,6 +9,7 @@ from titanlite.config import Shape, load_config
 from titanlite.config.schema import Model
 from titanlite.huggingface.pretrained import Pretrained, open_pretrained
 from titanlite.models import Decoder, create_model
+from titanlite.models.declarations import declared_roles
 from titanlite.parallel.weights import materialize
 
 
@@ -43,7 +44,12 @@ def build_model(
     source: Pretrained, settings: Model, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     """Return the model that `settings` names, with all of the source's weights."""
-    model = matching_model(source, settings, source.shape, dtype).to(dtype).eval()
+    model = matching_model(source, settings, source.shape, dtype).eval()
+    declared = declared_roles(model)
+    model.to(dtype)
+    for name, each in model.named_parameters():
+        if name in declared and declared[name].float32:  # a router is not rounded in training
+            each.data = each.data.float()
     model.document_masking = bool(source.config and source.config.model.document_masking)
     materialize(model, device)
     source.load_weights(dict(model.named_parameters()))

@@ -9,6 +9,7 @@ from titanlite.data import Tokenizer
 from titanlite.data.model_files import dump_json, parse_json
 from titanlite.data.tokenizer import Files
 from titanlite.huggingface.config_json import (
+    CLASSES,
     Table,
     context_length,
     generation_from_json,
@@ -68,11 +69,13 @@ def _updated(table: Table, shape: Shape) -> Table:
         if changed & _ROPE_KEYS:  # they are stated together, in transformers 4's form alone
             changed |= _ROPE_KEYS
             table.pop("rope_parameters", None)
+        if "mlp_only_layers" in changed:  # it then lists every dense layer
+            changed.add("decoder_sparse_step")
         if "num_hidden_layers" in changed:
             table.pop("layer_types", None)
             changed |= wanted.keys() & {"layer_types"}
         table |= {key: wanted[key] for key in wanted if key in changed}
-    return table | {"architectures": wanted["architectures"]}
+    return table | {"architectures": [CLASSES[table["model_type"]]]}
 
 
 def _long_enough(table: Table, seq_len: int) -> Table:

@@ -1,7 +1,7 @@
-"""Knows transformers' names for our parameters, and reads them from a model's weight files.
+"""Reads our parameters from the weight files of a Hugging Face model.
 
-One whole tensor is read at a time, of which a rank keeps its slice. So any layout can load a model,
-and no rank ever holds all of it.
+One parameter is read at a time, of which a rank keeps its slice. Of a layer's experts it reads only
+its own. So any layout can load a model, and no rank ever holds all of it.
 """
 
 import functools
@@ -18,43 +18,21 @@ from torch import Tensor
 from titanlite.config import Shape
 from titanlite.data.model_files import Folder, parse_json
 from titanlite.errors import ConfigError, either
+from titanlite.huggingface.names import fused_name, their_names, their_pieces
 from titanlite.log import logger
 from titanlite.models import Decoder
-from titanlite.models.fusion import fuse, split
-from titanlite.shims.tensors import local, shard_like
+from titanlite.models.fusion import fuse
+from titanlite.shims.tensors import local, local_ranges, shard_like
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # In transformers' order of preference.
 FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-_MODULES = {
-    "embedding": ["model.embed_tokens"],
-    "norm": ["model.norm"],
-    "head": ["lm_head"],
-    "attention_norm": ["input_layernorm"],
-    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "attention.out": ["self_attn.o_proj"],
-    "attention.q_norm": ["self_attn.q_norm"],
-    "attention.k_norm": ["self_attn.k_norm"],
-    "ffn_norm": ["post_attention_layernorm"],
-    "feed_forward.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "feed_forward.down": ["mlp.down_proj"],
-}
 # What torch.compile, DDP, FSDP and activation checkpointing add to a tensor's name.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # Entries that hold nothing learnt: RoPE's tables, and Transformer Engine's float8 state.
 _NOT_WEIGHTS = re.compile(r"rotary_emb\.|\._extra_state$")
-
-
-def their_names(name: str) -> list[str]:
-    """Return the tensors that make one of our parameters. A user's own parameter has none."""
-    module, _, kind = name.rpartition(".")
-    prefix = ""
-    if module.startswith("layers."):
-        index, _, module = module.removeprefix("layers.").partition(".")
-        prefix = f"model.layers.{index}."
-    return [f"{prefix}{each}.{kind}" for each in _MODULES.get(module, [])]
 
 
 def plain_parameters(shape: Shape) -> dict[str, Tensor]:
@@ -87,7 +65,7 @@ class WeightFiles:
         """Whether the head and the embedding are both stored, and differ."""
         if not self.places.keys() >= {_HEAD, _EMBEDDING}:
             return False
-        return not torch.equal(self._tensor(_HEAD), self._tensor(_EMBEDDING))
+        return not torch.equal(*self._tensors(_HEAD, _EMBEDDING))
 
     def check(self, shape: Shape) -> None:
         """Refuse a tensor that the decoder would leave unused: it belongs to another model."""
@@ -98,7 +76,9 @@ class WeightFiles:
                 f"{self._folder} has a {_HEAD} that differs from the embedding. Set "
                 "tie_word_embeddings = false in its config.json."
             )
-        used = {each for name in plain_parameters(shape) for each in their_names(name)}
+        used = {
+            each for name in plain_parameters(shape) for each in self._stored_names(name, shape)
+        }
         unused = sorted(self.places.keys() - used - {_HEAD})
         decoders = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
         if inside := [name for name in unused if name.startswith(decoders)]:
@@ -116,26 +96,42 @@ class WeightFiles:
         """Fill plain or sharded tensors, which are given by our names."""
         self.check(shape)
         for name, target in weights.items():
-            theirs = their_names(name)
-            if shape.tie_embeddings and theirs == [_EMBEDDING] and _EMBEDDING not in self.places:
-                theirs = [_HEAD]  # the one matrix may be stored under either name
-            if not theirs or not self.places.keys() >= set(theirs):
-                missing = " or ".join(each for each in theirs if each not in self.places)
-                raise ConfigError(
-                    f"{self._folder} has no {missing or name}. Check that its files are complete, "
-                    "and that config.json is that of these weights."
-                )
-            sizes = split(name, torch.empty(target.shape, device="meta"), shape)
-            pieces = [self._tensor(each) for each in theirs]
-            for each, piece, wanted in zip(theirs, pieces, sizes, strict=True):
-                if piece.shape != wanted.shape or not piece.is_floating_point():
-                    raise ConfigError(
-                        f"{self._folder} has {each} as {piece.dtype} {list(piece.shape)}, and "
-                        f"config.json calls for floating point {list(wanted.shape)}. Use the "
-                        "config.json of these weights."
-                    )
-            local(target).copy_(shard_like(fuse(name, pieces, shape), target))
+            pieces = self._pieces(name, target.shape, shape)
+            if fused_name(name):
+                _copy_experts(pieces, target)
+            else:
+                local(target).copy_(shard_like(fuse(name, pieces, shape), target))
         self._in_memory.clear()
+
+    def _stored_names(self, name: str, shape: Shape) -> list[str]:
+        """Return the names that one of our parameters has in these files."""
+        theirs = their_names(name, shape)
+        if shape.tie_embeddings and theirs == [_EMBEDDING] and _EMBEDDING not in self.places:
+            return [_HEAD]  # the one matrix may be stored under either name
+        fused = fused_name(name)
+        return [fused] if fused and fused in self.places else theirs
+
+    def _pieces(self, name: str, size: torch.Size, shape: Shape) -> list[Tensor]:
+        """Return the stored tensors that make a parameter. Every rank checks all of them."""
+        theirs = self._stored_names(name, shape)
+        missing = [each for each in theirs if each not in self.places]
+        if missing or not theirs:
+            more = f", nor {len(missing) - 3:,} more of their kind" if missing[3:] else ""
+            raise ConfigError(
+                f"{self._folder} has no {' or '.join(missing[:3]) or name}{more}. Check that its "
+                "files are complete, and that config.json is that of these weights."
+            )
+        whole = torch.empty(size, device="meta")
+        sizes = [whole] if theirs == [fused_name(name)] else their_pieces(name, whole, shape)
+        pieces = self._tensors(*theirs)
+        for each, piece, wanted in zip(theirs, pieces, sizes, strict=True):
+            if piece.shape != wanted.shape or not piece.is_floating_point():
+                raise ConfigError(
+                    f"{self._folder} has {each} as {piece.dtype} {list(piece.shape)}, and "
+                    f"config.json calls for floating point {list(wanted.shape)}. Use the "
+                    "config.json of these weights."
+                )
+        return pieces
 
     def _files(self) -> list[Path]:
         found = next((name for name in self._candidates if self._path(name)), None)
@@ -166,13 +162,17 @@ class WeightFiles:
             )
         return self._folder.path(name)
 
-    def _tensor(self, name: str) -> Tensor:
-        file, key = self.places[name]
-        opened = self._open(file)  # a file that stayed open would keep all its pages mapped
-        tensor = opened[key] if isinstance(opened, dict) else opened.get_tensor(key)
-        if not isinstance(tensor, Tensor):
-            raise ConfigError(f"{file} has a {type(tensor).__name__} as {key}, and no tensor.")
-        return tensor.detach()
+    def _tensors(self, *names: str) -> list[Tensor]:
+        """Return tensors that map their files, which are read only where a value is used."""
+        # Each call opens them anew: a file that stayed open would keep all its pages mapped.
+        open_once, tensors = functools.cache(self._open), []
+        for file, key in (self.places[name] for name in names):
+            opened = open_once(file)
+            tensor = opened[key] if isinstance(opened, dict) else opened.get_tensor(key)
+            if not isinstance(tensor, Tensor):
+                raise ConfigError(f"{file} has a {type(tensor).__name__} as {key}, and no tensor.")
+            tensors.append(tensor.detach())
+        return tensors
 
     def _open(self, file: Path) -> Any:
         """Return an open safetensors file, or the dict in a .bin file."""
@@ -196,6 +196,16 @@ class WeightFiles:
         if not mappable:
             self._in_memory = {file: tensors}
         return tensors
+
+
+def _copy_experts(pieces: list[Tensor], target: Tensor) -> None:
+    """Fill a rank's experts from the fused tensor, or from every expert's matrices in order."""
+    matrices, stored = len(pieces) // len(target), local(target)
+    for place, expert in enumerate(local_ranges(target)[0]):  # a rank holds whole experts
+        if pieces[0].ndim == 3:
+            stored[place] = pieces[0][expert]
+        else:
+            stored[place] = torch.cat(pieces[expert * matrices : (expert + 1) * matrices])
 
 
 def _usual_name(key: str) -> str:

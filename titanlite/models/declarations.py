@@ -38,7 +38,7 @@ def model_inventory(settings: Model, shape: Shape) -> Inventory:
 
 def read_inventory(model: Decoder) -> Inventory:
     refuse_untrainable(model)
-    roles, weights = _declared_roles(model), {}
+    roles, weights = declared_roles(model), {}
     for name, parameter in model.named_parameters():
         path, _, key = name.rpartition(".")
         layer, role = model.get_submodule(path), roles.get(name)
@@ -60,7 +60,7 @@ def read_inventory(model: Decoder) -> Inventory:
     return Inventory(weights, frozenset(model.windows), _extra_losses(model), *obstacles)
 
 
-def _declared_roles(model: Decoder) -> dict[str, Role]:
+def declared_roles(model: Decoder) -> dict[str, Role]:
     """Gather every module's `roles`. A module's declaration overrules its submodules'."""
     roles: dict[str, Role] = {}
     for path, module in model.named_modules():
