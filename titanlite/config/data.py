@@ -32,6 +32,9 @@ class Data(Section):
     text_column: str = "text"
     """The column or field that holds a document, as text or as a list of token ids. If there is no
     column "text", "input_ids" is read."""
+    chat_template: str | None = None
+    """The Jinja template that turns a conversation into text: a file, the template itself, or a
+    model's folder or Hub id to take it from. Unset: the model's or the tokenizer's own."""
     subset: str | None = None
     """The subset of training.dataset, if its card declares any."""
     split: str | None = None

@@ -42,6 +42,15 @@ def dump_json(table: dict[str, Any]) -> bytes:
     return (json.dumps(table, indent=2) + "\n").encode()
 
 
+def tokenizer_settings(files: dict[str, bytes]) -> dict[str, Any]:
+    """Return the settings that transformers reads from a tokenizer's files."""
+    settings: dict[str, Any] = {}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if "added_tokens_decoder" not in settings:  # with that, transformers skips the older file
+            settings |= parse_json(files.get(name, b"{}"), name)
+    return settings
+
+
 class Folder:
     """A local folder. Its subclasses download a file when it is first asked for."""
 

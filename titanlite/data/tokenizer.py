@@ -57,6 +57,8 @@ class Tokenizer(ABC):
     """What it was read from. A folder of copies loads the same tokenizer."""
     divisible = True
     """Whether the ids in one place are independent of text that is far away."""
+    model_templates: dict[str, str] = {}
+    """The chat templates of the model that it came with, by name. They replace its own."""
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -24,6 +24,7 @@ _UNCOMPARED = (
     "model.name",
     "model.flavor",
     "model.tokenizer_path",
+    "data.chat_template",
 )
 # A key that begins with none of these steers the run.
 _INCIDENTAL = (
