@@ -27,7 +27,7 @@ from titanlite.optim.rule import Rule, Trainable
 from titanlite.parallel.compile import compile_blocks, compiler
 from titanlite.parallel.context import apply_context_parallel
 from titanlite.parallel.copies import WorkingCopies
-from titanlite.parallel.experts import apply_expert_parallel
+from titanlite.parallel.experts import apply_expert_parallel, set_token_slice
 from titanlite.parallel.fsdp import allow_unused_parameters, apply_fsdp
 from titanlite.parallel.layout import Layout
 from titanlite.parallel.pipeline import PipelineRunner
@@ -101,13 +101,16 @@ def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     return getattr(torch, compute_dtype_name(config, gpu=device.type == "cuda"))
 
 
-def policy_for(config: Config, shape: Shape, layout: Layout, device: torch.device) -> Policy:
+def policy_for(
+    config: Config, shape: Shape, layout: Layout, device: torch.device, conversations: bool = False
+) -> Policy:
     """Resolve the policy for this device, and for the model as the user's code declares it."""
     machine = CPU
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         machine = Machine(float8_matmul=capability >= (8, 9), prefers_cudnn=capability >= (9, 0))
-    return resolve_policy(config, shape, model_inventory(config.model, shape), layout, machine)
+    inventory = model_inventory(config.model, shape)
+    return resolve_policy(config, shape, inventory, layout, machine, conversations=conversations)
 
 
 def build_engine(config: Config, shape: Shape, world: World, *, training: bool = True) -> Engine:
@@ -135,6 +138,8 @@ def build_parts(config: Config, policy: Policy, world: World) -> list[Decoder]:
             apply_float8(model, policy.float8, world.device, unfused if policy.offload else fuse)
         if config.model.print_after_conversion:
             logger.info("%s", model)
+        if policy.shape.n_experts or policy.conversations:
+            set_token_slice(model, world)
         if policy.shape.n_experts and policy.sharding:
             apply_expert_parallel(model, policy, world)
         if layout.tensor > 1:
@@ -182,6 +187,8 @@ def assemble(
 
 def _configure(model: Decoder, policy: Policy, fuse: Fuse) -> None:
     model.attention_backend = policy.attention_backend
+    if policy.conversations:
+        model.document_masking = model.weighs_extra_losses = True
     for name, parameter in model.named_parameters():
         declared = policy.inventory.weights.get(name)
         if declared is None or declared.size != parameter.shape:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from chats import on_conversations
 from flags import case, shape_of, supported
 from graphs import interpreted
 
@@ -79,6 +80,7 @@ QUICK = {
         *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
+        *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat"),
     ],
     4: [
         *(
@@ -129,6 +131,12 @@ SLOW = {
         "async cp tensorwise op",
         "pp interleaved tensorwise gather8 compile op",
         "cp compile op",
+        *(
+            "cp tp chat lab",
+            "pp cp chat lab accumulate",
+            "pp zerobubble chat",
+            "tp chat compile op",
+        ),
     ],
     8: [
         *(
@@ -144,7 +152,7 @@ SLOW = {
 
 def run_cases(names, folder):
     for name in names:
-        with interpreted(), count_fused_calls() as fused:
+        with interpreted(), count_fused_calls() as fused, on_conversations("chat" in name):
             found = measure(case(name), dist.get_world_size(), shape_of(name))
         torch.save((found, len(fused)), folder / f"{name}-{dist.get_rank()}")
         dist.barrier()
@@ -183,7 +191,8 @@ def test_layout_equals_one_process(size, slow, name):
     config, ranks = case(name), outcomes(size, slow)[name]
     if isinstance(ranks, Exception):
         raise ranks
-    reference = measure(plain_config(config, size, CPU), 1, shape_of(name))
+    with on_conversations("chat" in name):
+        reference = measure(plain_config(config, size, CPU), 1, shape_of(name))
     assert idle_reference(reference) is None
     allowed = limits(config, CPU)
     if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):

@@ -22,6 +22,7 @@ from titanlite.shims.noise import silence_libraries
 
 if TYPE_CHECKING:  # it is slow to import, and a Ctrl-C before `main` starts prints a traceback
     from titanlite.config import Config, Shape
+    from titanlite.data import Tokenizer
 
 COMMANDS = {
     "train": "Train a model.",
@@ -29,6 +30,7 @@ COMMANDS = {
     "plan": "Estimate memory and speed, and search for the best layout.",
     "verify": "Check a layout's loss and gradients against one process.",
     "tokenize": "Tokenize data ahead of time, or train a vocabulary.",
+    "show": "Print one sequence as the model sees it, with the trained tokens marked.",
     "evaluate": "Measure a model's loss and perplexity.",
     "generate": "Sample text from a model.",
     "export": "Write a checkpoint as a Hugging Face model.",
@@ -138,3 +140,24 @@ def with_model(config: "Config") -> tuple["Config", "Shape"]:
     from titanlite.huggingface.pretrained import open_pretrained
 
     return adopt(config, open_pretrained(config.checkpoint.initial_load_path))
+
+
+def with_masking(config: "Config") -> "Config":
+    """Return the config with the mask that its conversations will turn on, if it has any."""
+    from titanlite.data.opening import finds_conversations
+
+    if config.model.document_masking or not finds_conversations(config):
+        return config
+    logger.info("The data holds conversations, which are masked as by model.document_masking.")
+    return config.replace({"model.document_masking": True})
+
+
+def tokenizer_of(config: "Config") -> "Tokenizer":
+    """Load the tokenizer that training would start with, from what `with_model` returned."""
+    from titanlite.data import load_tokenizer
+
+    if source := config.checkpoint.initial_load_path:  # a checkpoint keeps the ids that it learnt
+        from titanlite.huggingface.pretrained import open_pretrained
+
+        return open_pretrained(source).read_tokenizer(config.model.tokenizer)
+    return load_tokenizer(config.model.tokenizer)

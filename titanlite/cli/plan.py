@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import json
 
-from titanlite.cli import command_parser, with_model
+from titanlite.cli import command_parser, with_masking, with_model
 from titanlite.config import load_config
 from titanlite.config.devices import DEVICES, parse_device
 from titanlite.config.roles import stock_inventory
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
             f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}."
         )
     device = parse_device(options.device)
-    config, shape = with_model(load_config(flags))
+    config, shape = with_model(with_masking(load_config(flags)))
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     inventory = stock_inventory(shape)

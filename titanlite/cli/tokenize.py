@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from titanlite.cli import command_parser, with_model
+from titanlite.cli import command_parser, tokenizer_of, with_model
 from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
 from titanlite.log import logger
@@ -73,32 +73,29 @@ def _train(config: Config, path: Path, size: int) -> None:
 
 
 def _tokenize(config: Config, out: Path | None) -> None:
-    from titanlite.data import load_tokenizer, open_data
-    from titanlite.data.folder import check_is_free, write_folder
-    from titanlite.data.tokens import Tokens
+    from titanlite.data import open_data
+    from titanlite.data.conversations import Conversations
+    from titanlite.data.folder import check_is_free, write_conversation_folder, write_folder
+    from titanlite.data.stream import Stream
 
     one_source = "--out writes one source of text, from files. Name it with --training.dataset."
     if out:
         check_is_free(out)
         if len(config.data.sources) > 1:
             raise ConfigError(one_source)
-    if source := config.checkpoint.initial_load_path:  # a checkpoint keeps the ids that it learnt
-        from titanlite.huggingface.pretrained import open_pretrained
-
-        tokenizer = open_pretrained(source).read_tokenizer(config.model.tokenizer)
-    else:
-        tokenizer = load_tokenizer(config.model.tokenizer)
+    tokenizer = tokenizer_of(config)
     # Tokens do not depend on the model or the sequence length, which training checks them against.
-    seq_len = config.validation.seq_len or config.training.seq_len
-    any_length = config.replace({"training.seq_len": 1, "validation.seq_len": seq_len})
-    corpus = open_data(any_length, tokenizer, vocab_size=sys.maxsize)
+    corpus = open_data(config, tokenizer, vocab_size=sys.maxsize, any_length=True)
     print(*corpus.table(), sep="\n")
     if out:
         (part,) = corpus.parts
-        if not isinstance(part.content, Tokens) or not part.tokenizer or not part.counts:
+        content, flags = part.content, f"--model.tokenizer_path {config.model.tokenizer}"
+        if isinstance(content, Stream) or not part.tokenizer or not part.counts:
             raise ConfigError(one_source)
-        write_folder(out, part.content.shards, part.counts, part.tokenizer)
-        print(
-            f"Wrote {out}. Train with --training.dataset {out} --model.tokenizer_path "
-            f"{config.model.tokenizer}"
-        )
+        if isinstance(content, Conversations):
+            assert part.chat is not None
+            write_conversation_folder(out, content.shards, part.counts, part.tokenizer, part.chat)
+            flags += " and the same data.chat_template" if config.data.chat_template else ""
+        else:
+            write_folder(out, content.shards, part.counts, part.tokenizer)
+        print(f"Wrote {out}. Train with --training.dataset {out} {flags}")

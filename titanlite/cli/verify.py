@@ -1,6 +1,6 @@
 """`titanlite verify` checks a job in its layout against one process and plain torch."""
 
-from titanlite.cli import command_parser, with_model
+from titanlite.cli import command_parser, with_masking, with_model
 from titanlite.config import load_config
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.layout import resolve_layout
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     options, flags = parser.parse_known_args(argv)
     if options.world_size < 1:
         raise ConfigError(f"--world-size {options.world_size} must be at least 1.")
-    config, shape = with_model(load_config(flags))
+    config, shape = with_model(with_masking(load_config(flags)))
 
     import torch
 

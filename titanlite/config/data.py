@@ -30,8 +30,8 @@ class Data(Section):
     sources: list[Source] = Field(default_factory=list)
     """A weighted mixture, in place of training.dataset."""
     text_column: str = "text"
-    """The column or field that holds a document, as text or as a list of token ids. If there is no
-    column "text", "input_ids" is read."""
+    """The column or field that holds a document: text, a list of token ids, or a conversation. If
+    there is no column "text", "input_ids" is read, or else "messages" or "conversations"."""
     chat_template: str | None = None
     """The Jinja template that turns a conversation into text: a file, the template itself, or a
     model's folder or Hub id to take it from. Unset: the model's or the tokenizer's own."""

@@ -2,10 +2,12 @@
 
 Nothing here imports torch. The data passes through these modules:
 - sources.py reads the config. listing.py, splits.py and selection.py choose each source's files,
-  and files.py reads ranges of them, from a disk or a URL.
+  probing.py tells what they hold, and files.py reads ranges of them, from a disk or a URL.
 - formats.py lists the file formats, and is where a new one is added.
 - opening.py makes a source an array of ids (tokens.py): text by tokenizing.py, and token files by
   shards.py. A Hub dataset becomes a stream (stream.py).
+- Conversations are read by conversation_rows.py, rendered by chat.py, kept as in
+  conversation_shards.py, and packed into sequences by conversations.py and bin_packing.py.
 - loader.py and validation.py cut the ids into batches, in the order of order.py. state.py resumes.
 """
 

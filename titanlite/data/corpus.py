@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from titanlite.config import Config
 from titanlite.data import sources
+from titanlite.data.chat import ChatEncoder
+from titanlite.data.conversations import Conversations
 from titanlite.data.loader import Loader
 from titanlite.data.opening import OpenedSource, open_source
 from titanlite.data.tokenizer import Tokenizer
@@ -27,6 +29,16 @@ class Corpus:
     held_out: HeldOut | None
     """None unless validation.enable is set."""
 
+    @property
+    def chat(self) -> ChatEncoder | None:
+        """Return what renders the conversations that are trained on, if there are any."""
+        return next((part.chat for part in self.parts if part.chat), None)
+
+    @property
+    def has_conversations(self) -> bool:
+        """Tell whether the job trains or validates on any."""
+        return bool(self.chat or (self.held_out and self.held_out.has_conversations))
+
     def train_loader(self, *, global_batch_size: int, dp_rank: int, dp_size: int) -> Loader:
         return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size)
 
@@ -39,37 +51,51 @@ class Corpus:
         """Return each source's size, its epochs after so many samples, and the splits left out."""
         total = sum(part.weight for part in self.parts)
         rows = [["data", "share", "documents", "blank", "tokens", *["epochs"] * bool(samples)]]
+        notes = []
         for number, part in enumerate(self.parts):
             counts = [f"{n:,}" for n in dataclasses.astuple(part.counts)] if part.counts else "--"
             size = f"{len(part.content):,}" if isinstance(part.content, Tokens) else "streamed"
+            if (packed := part.packed(self.config)) is not None:
+                size = f"{packed.summary.tokens:,}"
+                notes.append(f"Packed from {part.name}: {packed.describe()}")
             epochs = [self._epochs(part, samples[number])] if samples else []
             rows.append([part.name, f"{part.weight / total:.1%}", *counts, size, *epochs])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        return lines + [
-            f"Not trained on, in {part.name}: {'; '.join(part.selection.other_splits)}."
-            for part in self.parts
-            if part.selection.other_splits
-        ]
+        return (
+            lines
+            + notes
+            + [
+                f"Not trained on, in {part.name}: {'; '.join(part.selection.other_splits)}."
+                for part in self.parts
+                if part.selection.other_splits
+            ]
+        )
 
     def _epochs(self, part: OpenedSource, samples: int) -> str:
-        if not isinstance(part.content, Tokens):
+        if packed := part.packed(self.config):
+            epochs = samples / len(packed)
+        elif isinstance(part.content, Tokens):
+            epochs = samples / ((len(part.content) - 1) // self.config.training.seq_len)
+        else:
             return "-"
-        epochs = samples / ((len(part.content) - 1) // self.config.training.seq_len)
         return f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
 
 
-def open_data(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> Corpus:
+def open_data(
+    config: Config, tokenizer: Tokenizer, *, vocab_size: int, any_length: bool = False
+) -> Corpus:
     """Open the training and validation data. Many processes may call this at once.
 
     Call it before a process group exists, so that a long tokenization cannot time other ranks out.
+    With `any_length`, a source need not suit training.seq_len.
     """
     if config.validation.enable:
         sources.validation_source(config)  # what is cheap to refuse comes first
     whole = _open_training(config, tokenizer, vocab_size)
     parts = [part.side(config.validation.fraction, held_out=False) for part in whole]
     for part in parts:
-        _check_size(part, config.training.seq_len)
+        _check_size(part, config, any_length)
     if not config.validation.enable:
         return Corpus(config, tokenizer, parts, None)
     held = _open_held_out(config, tokenizer, vocab_size, whole)
@@ -104,8 +130,17 @@ def _open_held_out(
     ]
 
 
-def _check_size(part: OpenedSource, seq_len: int) -> None:
-    content = part.content
+def _check_size(part: OpenedSource, config: Config, any_length: bool) -> None:
+    content, seq_len = part.content, 1 if any_length else config.training.seq_len
+    if isinstance(content, Conversations):
+        if not len(content):
+            raise ConfigError(
+                f"{part.name} has no conversation to train on: it is empty, every row is blank, or "
+                "validation.fraction holds them all out. Add data."
+            )
+        if not any_length:
+            content.packed(seq_len, scatter=config.data.shuffle).check(part.name, "training")
+        return
     size = len(content) if isinstance(content, Tokens) else content.count_tokens(seq_len + 1)
     if size <= seq_len:
         raise ConfigError(

@@ -5,6 +5,7 @@ tokens a row holds is worked out by the pure functions of order.py, so the reads
 are known in advance, and slow ones run in threads.
 """
 
+import collections
 import copy
 import functools
 import itertools
@@ -14,6 +15,7 @@ import numpy as np
 
 from titanlite.config import Config
 from titanlite.data.batch import Batch, make_batch
+from titanlite.data.conversations import Packed
 from titanlite.data.opening import OpenedSource
 from titanlite.data.order import Mixture, mix, visit
 from titanlite.data.prefetch import THREADS, Prefetcher, in_threads
@@ -24,7 +26,8 @@ from titanlite.errors import ConfigError
 
 Places = list[dict[str, Place]]  # of each source's lanes
 Step = tuple[Batch, Places]
-Unshifted = tuple[np.ndarray, np.ndarray | None, Places]  # rows, their documents' ends, places
+# Rows of text, their documents' ends, the rows that hold conversations instead, and places.
+Unshifted = tuple[np.ndarray, np.ndarray | None, dict[int, Batch], Places]
 
 
 class Loader:
@@ -45,6 +48,7 @@ class Loader:
             )
         self.global_batch, self._parts, self._settings = global_batch_size, parts, config.data
         self._masking = config.model.document_masking
+        self._packed = [part.packed(config) for part in parts]
         self._mixture = Mixture([part.weight for part in parts])
         local_batch = global_batch_size // dp_size
         self._rows = range(dp_rank * local_batch, (dp_rank + 1) * local_batch)
@@ -88,6 +92,19 @@ class Loader:
         counts = self._mixture.counts(self._state["samples"] + steps * self.global_batch)
         return [each["start"] + n for each, n in zip(self._state["sources"], counts, strict=True)]
 
+    def skip(self, steps: int) -> None:
+        """Pass over some batches. A stream has to be read for that, and files need not be."""
+        if self._steps is None and not any(each["lanes"] for each in self._state["sources"]):
+            self._state["samples"] += steps * self.global_batch
+        else:
+            collections.deque(itertools.islice(self, steps), maxlen=0)
+
+    def source_of(self, row: int) -> OpenedSource:
+        """Return the source that fills a row of the next global batch."""
+        first = self._state["samples"]
+        number = first + (row + self._turn(first)) % self.global_batch
+        return self._parts[self._mixture.locate(number)[0]]
+
     def close(self) -> None:
         if self._steps is not None:
             self._steps.close()
@@ -95,11 +112,15 @@ class Loader:
 
     def _read_steps(self, state: State) -> Generator[Step, None, None]:
         contents = [part.content for part in self._parts]
-        slow = any(isinstance(each, Tokens) and each.is_slow for each in contents)
+        slow = any(not isinstance(each, Stream) and each.is_slow for each in contents)
         for done in in_threads(self._tasks(state), THREADS if slow else 0):
             if done is not None:
-                rows, ends, places = done
-                yield make_batch(rows, ends=ends), places
+                rows, ends, conversations, places = done
+                batch = make_batch(rows, ends=ends)
+                for at, sequence in conversations.items():
+                    for field, values in zip(batch, sequence, strict=True):
+                        field[at] = values[0]
+                yield batch, places
 
     def _tasks(self, state: State) -> Iterator[Callable[[], Unshifted | None]]:
         """Yield a task for each row of each step, and after them one that returns the step."""
@@ -116,13 +137,17 @@ class Loader:
         for first in itertools.count(state["samples"], size):
             rows = np.empty((len(self._rows), seq_len + 1), np.int64)
             ends = np.zeros(rows.shape, bool) if self._masking else None
-            # A mixture repeats with a short period. If every step began at the same point of it,
-            # a stream could get the same rows each time, and some of its lanes none.
-            turn = mix(0, first) if any(lanes) else 0
+            conversations: dict[int, Batch] = {}
+            turn = self._turn(first)
             for row in visited_rows:
                 index, number = self._mixture.locate(first + (row + turn) % size)
                 part, source = self._parts[index], sources[index]
                 at, is_own, start = row - self._rows.start, row in self._rows, 0
+                if packed := self._packed[index]:
+                    if is_own:
+                        chosen = visit(source["start"] + number, len(packed), keys[index])
+                        yield functools.partial(_read_packed, packed, chosen, conversations, at)
+                    continue
                 if isinstance(part.content, Tokens):
                     windows = (len(part.content) - 1) // seq_len
                     start = visit(source["start"] + number, windows, keys[index]) * seq_len
@@ -132,7 +157,15 @@ class Loader:
                     own_ends = None if ends is None else ends[at]
                     yield functools.partial(part.fill, start, rows[at], own_ends)
             places = [{str(number): lane.place for number, lane in own.items()} for own in lanes]
-            yield functools.partial(tuple, (rows, ends, places))  # type: ignore[misc]
+            yield functools.partial(tuple, (rows, ends, conversations, places))  # type: ignore[misc]
+
+    def _turn(self, first: int) -> int:
+        """Return how far the rows are rotated in the step that begins with this sample.
+
+        A mixture repeats with a short period. If every step began at the same point of it, a
+        stream could get the same rows each time, and some of its lanes none.
+        """
+        return mix(0, first) if any(isinstance(x.content, Stream) for x in self._parts) else 0
 
     def _open_lanes(
         self, sources: list[State], keys: list[int | None]
@@ -151,6 +184,10 @@ class Loader:
                     own[lane] = Lane(part.content, lane, source["lanes"], key, place)
                     low, high = min(low, lane * width), max(high, (lane + 1) * width)
         return lanes, range(low, high)
+
+
+def _read_packed(packed: Packed, number: int, rows: dict[int, Batch], at: int) -> None:
+    rows[at] = packed.sequence(number)
 
 
 def _first_position(part: OpenedSource, most_lanes: int, global_batch_size: int) -> State:

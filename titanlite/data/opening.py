@@ -1,6 +1,8 @@
-"""Makes one source ready to be read: it tokenizes text, checks token files, or sets up a stream."""
+"""Makes one source ready to be read: it tokenizes rows, checks token files, or sets up a stream."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -10,9 +12,15 @@ from titanlite.config import Config
 from titanlite.config.data import Source
 from titanlite.data import sources
 from titanlite.data.cache import Cache
+from titanlite.data.chat import COLUMNS, ChatEncoder, load_chat
+from titanlite.data.chat_template import find_templates
+from titanlite.data.conversation_shards import tokenize_conversations
+from titanlite.data.conversations import Conversations, Packed
 from titanlite.data.files import BadData
-from titanlite.data.folder import read_folder
+from titanlite.data.folder import is_conversation_folder, read_conversation_folder, read_folder
 from titanlite.data.order import digest
+from titanlite.data.probing import also_has_conversations
+from titanlite.data.records import spellings
 from titanlite.data.selection import Selection
 from titanlite.data.shards import Checker, Counts
 from titanlite.data.stream import Stream
@@ -22,6 +30,7 @@ from titanlite.data.tokens import Tokens
 from titanlite.errors import ConfigError
 from titanlite.log import logger
 from titanlite.redaction import redact
+from titanlite.storage import is_url
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class OpenedSource:
     name: str
     weight: float
     selection: Selection
-    content: Tokens | Stream
+    content: Tokens | Stream | Conversations
     separator: int | None
     """The id that ends a document, if one is known."""
     tokenizer: str | None = None
@@ -39,6 +48,8 @@ class OpenedSource:
     counts: Counts | None = None
     sample: object = None
     """What Tokens.sample gave for token files."""
+    chat: ChatEncoder | None = None
+    """What rendered its conversations."""
 
     @property
     def ids_digest(self) -> str:
@@ -46,6 +57,12 @@ class OpenedSource:
         if self.sample and isinstance(self.content, Tokens):
             return self.content.digest_of(self.sample)
         return self.content.fingerprint
+
+    def packed(self, config: Config) -> Packed | None:
+        """Return the sequences that training reads, if it holds conversations."""
+        if not isinstance(self.content, Conversations):
+            return None
+        return self.content.packed(config.training.seq_len, scatter=config.data.shuffle)
 
     def fill(self, start: int, row: np.ndarray, ends: np.ndarray | None) -> None:
         """Read a row from token `start` on, and set `ends` at each document's last token.
@@ -62,14 +79,19 @@ class OpenedSource:
     def side(self, fraction: float, held_out: bool) -> "OpenedSource":
         """Return what validation.fraction holds out, or the rest.
 
-        Files hold out their end. A stream has no known end, and chooses by a hash of the text.
+        Files hold out their last tokens, or their last whole conversations. A stream has no known
+        end, and chooses by a hash of the text.
         """
         content = self.content
         if isinstance(content, Stream):
             content = dataclasses.replace(content, fraction=fraction, held_out=held_out)
         else:
             cut = len(content) - math.floor(len(content) * fraction + 0.5)
-            content = Tokens(content.shards, *((cut, None) if held_out else (0, cut)))
+            span = (cut, None) if held_out else (0, cut)
+            if isinstance(content, Conversations):
+                content = content.between(*span)
+            else:
+                content = Tokens(content.shards, *span)
         return dataclasses.replace(self, content=content)
 
 
@@ -80,6 +102,7 @@ def open_source(
     checker = Checker(cache, vocab_size, config.data.token_dtype, needs_ends=masking)
     try:
         selection = sources.files_of(source, default_split, config)
+        _report_unread_conversations(source, selection, config, cache)
         if selection.holds in ("token files", "id rows"):
             return _open_ids(source, selection, checker, config.data.separator_id)
         if tokenizer.vocab_size > vocab_size:
@@ -88,9 +111,72 @@ def open_source(
                 f"the model's vocabulary only {vocab_size:,}. Set model.vocab_size to at least "
                 f"{tokenizer.vocab_size}."
             )
+        if _holds_conversations(selection):
+            return _open_conversations(source, selection, checker, tokenizer, config)
         return _open_text(source, selection, checker, tokenizer)
     except BadData as error:
         raise ConfigError(str(error)) from None
+
+
+def finds_conversations(config: Config) -> bool:
+    """Tell whether a job trains on conversations, as far as the files on this machine show.
+
+    A job may be planned far from its data, so no store is asked, and a missing file is no fault.
+    """
+    with contextlib.suppress(ConfigError, BadData):
+        for source in sources.training_sources(config):
+            if spellings(str(source.text_column), COLUMNS):
+                return True
+            if is_url(source.path) or sources.is_streamed(source) or source.path in sources.SAMPLES:
+                continue
+            if _holds_conversations(sources.files_of(source, "train", config)):
+                return True
+    return config.data.chat_template is not None
+
+
+def _holds_conversations(selection: Selection) -> bool:
+    if selection.listing:
+        return is_conversation_folder(selection.listing)
+    return selection.holds == "conversations"
+
+
+def _report_unread_conversations(
+    source: Source, selection: Selection, config: Config, cache: Cache
+) -> None:
+    is_other = selection.holds in ("text", "id rows")
+    if not is_other or not also_has_conversations(selection.files, cache):
+        return
+    own = (each.text_column for each in config.data.sources if each.path == source.path)
+    chosen = "text_column" in config.data.model_fields_set or any(own)
+    (logger.info if chosen else logger.warning)(
+        '%s has conversations too, but its column "%s" is read, with a loss on every token. For '
+        'the conversations, set data.text_column, or this source\'s text_column, to "messages" '
+        'or "conversations".',
+        *(redact(source.path), selection.column),
+    )
+
+
+def _open_conversations(
+    source: Source, selection: Selection, checker: Checker, tokenizer: Tokenizer, config: Config
+) -> OpenedSource:
+    name, cache = redact(source.path), checker.cache
+    setting = config.data.chat_template
+    chat = _chat(tokenizer, setting, digest(find_templates(tokenizer, setting)))
+    if selection.listing:
+        shards = read_conversation_folder(name, selection.listing, tokenizer, chat, cache)
+    else:
+        shards = tokenize_conversations(name, selection.files, selection.column, chat, cache)
+    content = Conversations(shards, cache, checker.vocab_size)
+    counts = Counts(len(content), sum(shard.blank for shard in shards))
+    return OpenedSource(
+        name, source.weight, selection, content, None, tokenizer.fingerprint, counts, chat=chat
+    )
+
+
+@functools.lru_cache(1)
+def _chat(tokenizer: Tokenizer, setting: str | None, content: str) -> ChatEncoder:
+    """Load the encoder once for all sources. The templates' `content` is there to renew it."""
+    return load_chat(tokenizer, setting)
 
 
 def _open_ids(

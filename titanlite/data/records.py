@@ -11,7 +11,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from typing import Any
 
@@ -65,6 +65,13 @@ def read_txt(stream: Any, column: str) -> Iterable[object]:
 
 
 def read_csv(stream: Any, column: str) -> Iterable[object]:
+    return (row[at] if at < len(row) else None for _, at, _, row in csv_rows(stream, column))
+
+
+def csv_rows(
+    stream: Any, column: str, choose: Callable[[str, list[str]], str] = choose
+) -> Iterator[tuple[list[str], int, int, list[str]]]:
+    """Yield the header and the column's place in it, with each row's first line and fields."""
     csv.field_size_limit(MAX_DOCUMENT_CHARS)
     text = _as_text(stream)
     filled = ((number, line) for number, line in enumerate(text, 1) if line.strip(",;\t \n"))
@@ -84,8 +91,8 @@ def read_csv(stream: Any, column: str) -> Iterable[object]:
         for row in reader:
             if any(map(str.strip, row)) and (len(row) <= index or any(row[len(header) :])):
                 raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
+            yield header, index, header_line + lines_read + 1, row
             lines_read = reader.line_num
-            yield row[index] if index < len(row) else None
     except csv.Error as error:
         raise ConfigError(
             f"the row at line {header_line + lines_read + 1} is not valid CSV ({error}). Put text "
@@ -127,17 +134,22 @@ def json_records(stream: Any) -> Iterator[tuple[int | None, Any]]:
 
     Each comes with the offset from which a new reader would get it first, if there is one.
     """
+    return ((offset, record) for _, offset, record in json_lines(stream))
+
+
+def json_lines(stream: Any) -> Iterator[tuple[int, int | None, Any]]:
+    """Yield what `json_records` does, after the line on which each value begins."""
     _refuse_binary(stream)
     # Python writes a DataFrame's missing value as NaN.
     decode = json.JSONDecoder(parse_constant=lambda _: None).raw_decode
-    text, line, offset = "", 1, 0  # what is not parsed yet, its line, and the bytes that were read
+    text, offset = "", 0  # what is not parsed yet, and the bytes that were read
+    line, counted = 1, 0  # the line of one place in that text
     breaks, array = 1, ""  # the line breaks since the last value, and the array's last bracket
     started = False
 
-    def invalid(at: int, reason: str) -> ConfigError:
-        number = line + text.count("\n", 0, at)
+    def invalid(reason: str) -> ConfigError:
         return ConfigError(
-            f"the record at line {number} is not valid JSON ({reason}). Repair or remove it."
+            f"the record at line {line} is not valid JSON ({reason}). Repair or remove it."
         )
 
     # One line at a time, or as much again if a record goes on, so that no text is parsed often.
@@ -147,10 +159,11 @@ def json_records(stream: Any) -> Iterator[tuple[int | None, Any]]:
         while True:
             start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
             breaks += text.count("\n", at, start)
+            line, counted = line + text.count("\n", counted, start), start
             if start == len(text):
                 break
             if array == "]":
-                raise invalid(start, "it follows the end of the array")
+                raise invalid("it follows the end of the array")
             if (text[start] == "[" and not started) or (text[start] == "]" and array):
                 array, started, at = text[start], True, start + 1
                 continue
@@ -158,15 +171,15 @@ def json_records(stream: Any) -> Iterator[tuple[int | None, Any]]:
                 record, at = decode(text, start)
             except json.JSONDecodeError as error:
                 if text[error.pos :].strip():
-                    raise invalid(start, error.msg) from None
+                    raise invalid(error.msg) from None
                 break
-            yield from repeat((None, None), 0 if array else breaks - 1)
-            yield (entry if isinstance(record, dict) and not array else None), record
+            yield from repeat((line, None, None), 0 if array else breaks - 1)
+            yield line, (entry if isinstance(record, dict) and not array else None), record
             entry, breaks, started = None, 0, True
-        text, line = text[start:], line + text.count("\n", 0, start)
+        text, counted = text[start:], 0
     if text or array == "[":
-        raise invalid(0, "the file ends too early")
-    yield from repeat((None, None), 0 if array else breaks - 1)
+        raise invalid("the file ends too early")
+    yield from repeat((line, None, None), 0 if array else breaks - 1)
 
 
 def open_parquet(stream: Any) -> Any:

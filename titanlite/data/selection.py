@@ -6,23 +6,22 @@ is not read is always named, in a warning or, for another split, in the start-up
 
 import collections
 import dataclasses
+import functools
 import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from titanlite.config.data import Data, Source
-from titanlite.data import formats, id_rows, splits
+from titanlite.data import formats, splits
 from titanlite.data.cache import Cache
 from titanlite.data.files import File
 from titanlite.data.listing import MANIFEST, Listing
-from titanlite.data.order import digest
-from titanlite.data.records import MissingColumn
+from titanlite.data.probing import conversation_column, id_column, probe
 from titanlite.errors import ConfigError, either
 from titanlite.log import logger
 from titanlite.redaction import redact
 
-ID_COLUMN = "input_ids"
 # What `datasets`, Spark and macOS keep beside data. The caches of map() hold the same rows again.
 _NOT_DATA = re.compile(
     r"(^|/)((dataset_infos?|dataset_dict|state|titanlite_tokens)\.json|cache-[0-9a-f]{16}[^/]*"
@@ -39,7 +38,8 @@ class Selection:
 
     files: list[File]
     holds: str
-    """One of "text", "token files", "id rows" and "token folder" (the file is its manifest)."""
+    """One of "text", "conversations", "token files", "id rows" and "token folder" (the file is its
+    manifest)."""
     column: str = ""
     other_splits: tuple[str, ...] = ()
     """Each phrase names a split that is left out, and its files."""
@@ -199,12 +199,20 @@ def _drop_strays(
         sizes[posixpath.splitext(name)[1].lower()] += file.size
     has_ids = any(file.kind in formats.HEADER_READERS for file in files.values())
     main = None if has_ids or not files else max(sizes, key=sizes.__getitem__)
+
+    @functools.cache
+    def main_has_conversations() -> bool:
+        chosen = [each for name, each in files.items() if main and name.lower().endswith(main)]
+        return _are_conversations(chosen, column, cache)
+
     for name, file in list(files.items()):
         extension = posixpath.splitext(name)[1].lower()
         if len(files) == 1 or (extension == main and not _is_about_data(name, main)):
             continue
         if (extension == ".txt" and _is_about_data(name, main)) or (
-            extension in (".json", ".csv") and _probe(file, column, cache)[0] == "other"
+            extension in (".json", ".csv")
+            and probe(file, column, cache)[0] == "other"
+            and not (_are_conversations([file], column, cache) and main_has_conversations())
         ):
             listing.left_out["a note on the data, and not a part of it"].append(name)
             del files[name]
@@ -220,36 +228,28 @@ def _is_about_data(name: str, main_extension: str | None) -> bool:
     return main_extension != ".txt" and bool(_ABOUT_DATA.fullmatch(posixpath.basename(name)))
 
 
+def _are_conversations(files: list[File], column: str, cache: Cache) -> bool:
+    return conversation_column(files, column, cache) is not None
+
+
 def _content(name: str, files: list[File], column: str, cache: Cache) -> tuple[str, str]:
     """Return what the files hold, and the column that holds it."""
     rows = [file for file in files if file.kind in formats.ROW_READERS]
     if not rows:
         return "token files", ""
     if len(rows) < len(files):
-        raise ConfigError(
-            f'The dataset "{name}" has both token files and text '
-            f"({some(file.name for file in rows)}). Choose one kind with a glob, or list each "
-            "under [[data.sources]]."
-        )
-    if any(file.kind not in id_rows.MOST_DECODED for file in rows):
-        return "text", column
-    probes = (_probe(file, column, cache) for file in rows)
-    holds, found = next((each for each in probes if each[0] != "nothing"), ("text", column))
-    return ("id rows", found) if holds == "id rows" else ("text", column)
+        raise _two_kinds(name, "token files", rows)
+    if (found := conversation_column(rows, column, cache)) is not None:
+        if texts := [file for file in rows if file.kind == ".txt"]:
+            raise _two_kinds(name, "conversations", texts)
+        return "conversations", found
+    if found := id_column(rows, column, cache):
+        return "id rows", found
+    return "text", column
 
 
-def _probe(file: File, column: str, cache: Cache) -> list[str]:
-    """Tell by its first value whether a file holds "text", "id rows", "nothing" or "other"."""
-
-    def look() -> list[str]:
-        for name in (column, ID_COLUMN) if column == Data().text_column else (column,):
-            try:
-                value = formats.first_value(file, name)
-            except MissingColumn:
-                continue
-            if isinstance(value, list) and all(type(each) is int for each in value):
-                return ["id rows", name]
-            return ["nothing" if value is None else "text" if type(value) is str else "other", name]
-        return ["other", column]
-
-    return cache.once(digest("probe", file.stamp, column), look)
+def _two_kinds(name: str, other: str, texts: list[File]) -> ConfigError:
+    return ConfigError(
+        f'The dataset "{name}" has both {other} and text ({some(file.name for file in texts)}). '
+        "Choose one kind with a glob, or list each under [[data.sources]]."
+    )

@@ -14,6 +14,7 @@ from titanlite.data.cache import Cache
 from titanlite.data.files import File, local_file
 from titanlite.data.listing import Listing
 from titanlite.data.order import digest
+from titanlite.data.probing import conversation_column
 from titanlite.data.selection import Selection, select
 from titanlite.errors import ConfigError, did_you_mean, either
 from titanlite.storage import is_url
@@ -131,6 +132,8 @@ def files_of(source: Source, default_split: str, config: Config) -> Selection:
     column, cache = str(source.text_column), Cache(config.data.cache_folder)
     if is_streamed(source):
         files = _hub_files(source, source.split or default_split, cache, config.data.retries)
+        if (found := conversation_column(files, column, cache)) is not None:
+            return Selection(files, "conversations", found)  # packing needs them all: no stream
         return Selection(files, "text", column)
     if source.revision:
         raise ConfigError(

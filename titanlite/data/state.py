@@ -118,8 +118,8 @@ def _changes(saved: State, fresh: State, global_batch_size: int) -> Iterator[str
         if not _same_data(old, new):
             was = "" if old["name"] == new["name"] else f" from {old['name']}"
             yield (
-                f"the data in {new['name']} changed{was} (its files, split, text column or "
-                "validation.fraction)"
+                f"the data in {new['name']} changed{was} (its files, split, text column, "
+                "validation.fraction, or for conversations data.chat_template)"
             )
         if old["weight"] != new["weight"]:
             yield f"the weight of {new['name']} was {old['weight']} and is {new['weight']}"

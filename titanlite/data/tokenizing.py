@@ -26,12 +26,9 @@ SHARD_BYTES = 256 << 20  # of input; an interrupted build keeps the shards that 
 def tokenize(
     name: str, files: Sequence[File], column: str, tokenizer: Tokenizer, cache: Cache
 ) -> tuple[list[Shard], Counts]:
-    groups = list(_groups(files))
-    with Progress(f"Reading {name}", files) as progress:
-        contents = [_content(group, cache, progress) for group in groups]
-    shards, total = [], Counts()
+    groups, shards, total = keyed_groups(name, files, cache), [], Counts()
     with Progress(f"Tokenizing {name}", files) as progress:
-        for group, content in zip(groups, contents, strict=True):
+        for group, content in groups:
             key = digest("tokens", content, list(map(kind, group)), column, tokenizer.fingerprint)
             job = _Job(group, column, tokenizer, progress)
             shard, counts = cached_shard(cache, key, token_dtype(tokenizer), job.tokens)
@@ -40,6 +37,12 @@ def tokenize(
             total.documents += counts.documents
             total.blank += counts.blank
     return shards, total
+
+
+def keyed_groups(name: str, files: Sequence[File], cache: Cache) -> list[tuple[list[File], str]]:
+    """Return the files of each shard, with a digest of their content."""
+    with Progress(f"Reading {name}", files) as progress:
+        return [(group, _content(group, cache, progress)) for group in _groups(files)]
 
 
 def _groups(files: Sequence[File]) -> Iterator[list[File]]:

@@ -11,6 +11,7 @@ import numpy as np
 from titanlite.config import Config
 from titanlite.data.batch import Batch, make_batch
 from titanlite.data.cache import Cache
+from titanlite.data.conversations import Conversations, Packed
 from titanlite.data.opening import OpenedSource
 from titanlite.data.order import digest
 from titanlite.data.packing import pack_in_batches, token_dtype
@@ -35,13 +36,19 @@ class HeldOut:
         step = global_batch if global_batch > 0 else training.local_batch_size
         self._limit = settings.samples or (None if settings.steps == -1 else settings.steps * step)
         wanted = self._limit and self._limit * self.seq_len + 1
-        contents = [_tokens(part, wanted, Cache(config.data.cache_folder)) for part in parts]
+        cache = Cache(config.data.cache_folder)
+        contents = [_content(part, wanted, cache) for part in parts]
         self._parts = [
             dataclasses.replace(part, content=content)
             for part, content in zip(parts, contents, strict=True)
         ]
         self._threads = THREADS if any(content.is_slow for content in contents) else 0
-        sequences = (-(-(len(content) - 1) // self.seq_len) for content in contents)
+        self._packed = [_packed(part, self.seq_len) for part in parts]
+        self.has_conversations = any(self._packed)
+        sequences = (
+            len(packed) if packed else -(-(len(content) - 1) // self.seq_len)
+            for content, packed in zip(contents, self._packed, strict=True)
+        )
         self._starts = [0, *itertools.accumulate(sequences)]
 
     def batches(self, *, dp_rank: int, dp_size: int) -> Iterator[Batch]:
@@ -53,21 +60,38 @@ class HeldOut:
         sequences = in_threads(reads, self._threads)
         for _ in range(steps):
             taken = itertools.islice(sequences, self.local_batch_size)
-            rows, ends = map(np.stack, zip(*taken, strict=True))
-            yield make_batch(rows, ends=ends if self._masking else None)
+            yield Batch(*map(np.concatenate, zip(*taken, strict=True)))
 
-    def _sequence(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sequence(self, number: int, count: int) -> Batch:
         row, ends = np.full(self.seq_len + 1, -1, np.int64), np.zeros(self.seq_len + 1, bool)
         if number < count:
             window = number * self._starts[-1] // count  # a limited set is spread over all the data
             index = bisect.bisect_right(self._starts, window) - 1
+            if packed := self._packed[index]:
+                return packed.sequence(window - self._starts[index])
             start = (window - self._starts[index]) * self.seq_len
             self._parts[index].fill(start, row, ends if self._masking else None)
-        return row, ends
+        return make_batch(row[None], ends=ends[None] if self._masking else None)
 
 
-def _tokens(part: OpenedSource, wanted: int | None, cache: Cache) -> Tokens:
+def _packed(part: OpenedSource, seq_len: int) -> Packed | None:
+    if not isinstance(part.content, Conversations):
+        return None
+    packed = part.content.packed(seq_len)
+    packed.check(part.name, "validation")
+    logger.info("Packed from %s, for validation: %s", part.name, packed.describe())
+    return packed
+
+
+def _content(part: OpenedSource, wanted: int | None, cache: Cache) -> Tokens | Conversations:
     content = part.content
+    if isinstance(content, Conversations):
+        if not len(content):
+            raise ConfigError(
+                f"The validation data from {part.name} has no conversation. Give it some, or raise "
+                "validation.fraction."
+            )
+        return content
     tokens = _download(content, wanted, cache) if isinstance(content, Stream) else content
     if len(tokens) < 2:
         raise ConfigError(

@@ -56,9 +56,9 @@ def _lines(config: Config) -> Iterator[str]:
         selection = sources.files_of(source, "train", config)
         files = selection.files
         if selection.holds != "text":
+            holds = "conversations" if selection.holds == "conversations" else "token ids"
             raise ConfigError(
-                f"{source.path} holds token ids, and a vocabulary is learnt from text. Name "
-                "the text."
+                f"{source.path} holds {holds}, and a vocabulary is learnt from text. Name the text."
             )
         left = int(MAX_CHARS * source.weight / sum(each.weight for each in mixture))
         shuffled = (files[permute(i, len(files), config.debug.seed)] for i in range(len(files)))

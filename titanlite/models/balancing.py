@@ -28,6 +28,16 @@ class TokenSlice(NamedTuple):
     count: int = 1  # type: ignore[assignment]
     add_up: Callable[[Tensor], Tensor] = _alone  # sums integers over the holders of all the slices
 
+    def counted(self, positions: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return 1 or 0 for whether each token of the microbatch has a label, and this slice's."""
+        tokens = torch.arange(positions.numel(), device=positions.device)
+        mine = tokens.view(self.count, -1)[self.index]
+        counted = torch.ones_like(tokens) if labels is None else (labels != IGNORE).long().flatten()
+        if len(counted) < len(tokens):  # the labels are a slice too, which has these tokens in it
+            known = torch.zeros_like(tokens).index_copy(0, mine, counted[mine % len(counted)])
+            counted = self.add_up(known)
+        return counted, mine
+
 
 class Balancing:
     """Knows which sequence each token of one forward pass is in, and how much it counts.
@@ -42,12 +52,7 @@ class Balancing:
     ) -> None:
         self.batch, seq = positions.shape
         self.add_up = held.add_up
-        tokens = torch.arange(self.batch * seq, device=positions.device)
-        mine = tokens.view(held.count, -1)[held.index]
-        counted = torch.ones_like(tokens) if labels is None else (labels != IGNORE).long().flatten()
-        if len(counted) < len(tokens):  # the labels are a slice too, which has these tokens in it
-            known = torch.zeros_like(tokens).index_copy(0, mine, counted[mine % len(counted)])
-            counted = self.add_up(known)
+        counted, mine = held.counted(positions, labels)
         counted = counted.view(self.batch, seq)
         real = counted.flip(1).cumsum(1).flip(1) > 0
         lengths = real.sum(1, keepdim=True).clamp(min=1)

@@ -72,6 +72,7 @@ class Decoder(nn.Module):
         self.windows = self.find_windows()
         self.extra_losses: Losses = {}  # summed over tokens, until the runner takes them
         self.expert_loads: dict[int, Tensor] = {}  # by layer, each expert's tokens; likewise
+        self.weighs_extra_losses = False  # conversations set it: see `_extra_loss_weights`
         self.balance_weight = 0.0
         self.token_slice = TokenSlice()  # tensor and context parallelism replace it
 
@@ -101,7 +102,7 @@ class Decoder(nn.Module):
             context.balancing = Balancing(positions, labels, self.balance_weight, self.token_slice)
         if self.embedding is not None:
             x = self.embedding(x.flatten()).to(self.compute_dtype)
-        x, extra = self._run_blocks(x, context)
+        x, extra = self._run_blocks(x, context, self._extra_loss_weights(positions, labels))
         if self.head is None or self.norm is None:
             return x if extra is None else _AlsoTrains.apply(x, extra)
         if labels is None:
@@ -113,7 +114,24 @@ class Decoder(nn.Module):
             self._record("z_loss", self.head.last_z_loss)
         return loss if extra is None else loss + (extra - extra.detach())
 
-    def _run_blocks(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+    def _extra_loss_weights(self, positions: Tensor, labels: Tensor | None) -> Tensor | None:
+        """Return, for each token that the blocks see, the share of its conversation with a label.
+
+        A step divides all losses by its number of labels. Weighed so, a block's extra loss is a
+        mean over each conversation however few of its tokens have one, and padding adds nothing.
+        """
+        declared = any(getattr(block, "extra_losses", ()) for block in self.layers.values())
+        if not (self.weighs_extra_losses and declared and torch.is_grad_enabled()):
+            return None
+        counted, mine = self.token_slice.counted(positions, labels)
+        first = torch.arange(len(counted), device=counted.device) - positions.flatten()
+        labelled = torch.zeros_like(first).scatter_add(0, first, counted)
+        lengths = torch.zeros_like(first).scatter_add(0, first, torch.ones_like(first))
+        return labelled[first[mine]] / lengths[first[mine]]
+
+    def _run_blocks(
+        self, x: Tensor, context: Context, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Return the last block's output, and the sum of the extra losses if there are any."""
         extra = None
         for index, block in self.layers.items():
@@ -126,6 +144,8 @@ class Decoder(nn.Module):
                     self.expert_loads[int(index)] = self.expert_loads.get(int(index), 0) + values
                     continue
                 _check_loss(block, name, values, len(x))
+                if weights is not None and name != BALANCE_LOSS:  # which has weighed itself
+                    values = values * weights
                 total = values.float().sum()
                 self._record(name, total)
                 extra = total if extra is None else extra + total

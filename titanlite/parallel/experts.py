@@ -21,12 +21,16 @@ from titanlite.parallel.world import World
 from titanlite.shims.distributed import total
 
 
+def set_token_slice(model: Decoder, world: World) -> None:
+    """Tell the model which of a microbatch's tokens its blocks see, if that is not all of them."""
+    if (slices := world.layout.context * world.layout.tensor) > 1:
+        add_up = partial(total, mesh=world.microbatch_mesh())
+        model.token_slice = TokenSlice(world.rank % slices, slices, add_up)
+
+
 def apply_expert_parallel(model: Decoder, policy: Policy, world: World) -> None:
     """Give this rank its experts, before tensor parallelism places every other parameter."""
     layout, weights = world.layout, policy.inventory.weights
-    if (slices := layout.context * layout.tensor) > 1:
-        add_up = partial(total, mesh=world.microbatch_mesh())
-        model.token_slice = TokenSlice(world.rank % slices, slices, add_up)
     if not layout.separates_experts(model.shape):
         return
     mesh = world.expert_mesh()["expert"]

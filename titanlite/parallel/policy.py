@@ -68,6 +68,7 @@ class Policy:
     compile_blocks: bool
     compile_loss: bool
     compile_update: bool
+    conversations: bool = False  # they are trained on, so attention is masked by the positions
 
     @property
     def offload(self) -> bool:
@@ -97,13 +98,19 @@ def compute_dtype_name(config: Config, *, gpu: bool) -> str:
 
 
 def resolve_policy(
-    config: Config, shape: Shape, inventory: Inventory, layout: Layout, machine: Machine
+    config: Config,
+    shape: Shape,
+    inventory: Inventory,
+    layout: Layout,
+    machine: Machine,
+    *,
+    conversations: bool = False,
 ) -> Policy:
     """Return the policy, or raise a ConfigError with every reason why the run cannot be made."""
     training, parallelism, optimizer = config.training, config.parallelism, config.optimizer
     dtype, sharding = compute_dtype_name(config, gpu=machine.gpu), _sharding(config, layout)
     if problems := [
-        *_machine_problems(config, inventory, machine, dtype),
+        *_machine_problems(config, inventory, machine, dtype, conversations),
         *_expert_problems(shape, inventory, layout),
         *_model_problems(inventory, layout.tensor, layout.pipeline > 1),
     ]:
@@ -144,6 +151,7 @@ def resolve_policy(
         compile_loss=config.compile.covers("loss"),
         compile_update=config.compile.covers("loss")
         and (narrow or optimizer.moment_dtype == "bfloat16"),
+        conversations=conversations,
     )
 
 
@@ -180,7 +188,7 @@ def _installed_torch() -> str:
 
 
 def _machine_problems(
-    config: Config, inventory: Inventory, machine: Machine, dtype: str
+    config: Config, inventory: Inventory, machine: Machine, dtype: str, conversations: bool
 ) -> Iterator[str]:
     parallelism, schedule = config.parallelism, config.parallelism.pipeline_parallel_schedule
     piped = parallelism.pipeline_parallel_degree > 1
@@ -191,13 +199,15 @@ def _machine_problems(
         )
     if not machine.gpu:
         return
-    masking, backend = config.model.document_masking, config.model.attention_backend
+    masking = "model.document_masking" if config.model.document_masking else None
+    masking = "the mask between packed conversations" if conversations else masking
+    backend = config.model.attention_backend
     windowed = any(window < config.training.seq_len for window in inventory.windows)
     if (masking or windowed) and not config.compile.covers("model"):
-        what = "model.document_masking" if masking else "the model's sliding window"
+        what = masking or "the model's sliding window"
         yield f"On a GPU, {what} uses a kernel that only compile builds. Set compile.enable."
     if backend != "auto" and (masking or dtype == "float32"):
-        what = "model.document_masking" if masking else "float32 compute"
+        what = masking or "float32 compute"
         yield f'model.attention_backend = "{backend}" has no kernel for {what}. Use "auto".'
     emulated = config.float8.enable and not machine.float8_matmul
     if parallelism.enable_async_tensor_parallel and emulated:

@@ -56,6 +56,10 @@ class Runner:
                 # A user's layer, such as dropout, may behave differently in evaluation.
                 afterwards.callback(setattr, module, "training", module.training)
                 module.training = False
+            # Packed conversations are kept apart, also by a model that trains with no such mask.
+            for part in self.parts if batch.positions[:, 1:].min(initial=1) == 0 else ():
+                afterwards.callback(setattr, part, "document_masking", part.document_masking)
+                part.document_masking = True
             losses = self._forward(inputs)
         for part in self.parts:
             release_weights(part)

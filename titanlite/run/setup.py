@@ -47,6 +47,10 @@ def set_up(
     # validation.steps counts in global batches, so the data needs to know their size.
     sized = config.replace({"training.global_batch_size": layout.global_batch})
     corpus = open_data(sized, tokenizer, vocab_size=shape.vocab_size)
+    if corpus.has_conversations:
+        # Validation needs the same kernel, but masks only its own batches.
+        masked = policy_for(config, shape, layout, device, conversations=True)
+        policy = masked if corpus.chat else policy
 
     connect(config, device)
     world = World(layout, device, meshed=torch.distributed.is_initialized())

@@ -1,0 +1,148 @@
+"""Reads conversations out of a file of rows, each with the columns that go with it, such as tools.
+
+formats.py reads one column, which is all that text needs. Nothing here checks a conversation's
+messages: chat.py does that as it renders them.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+from titanlite.data import formats, records
+from titanlite.data.chat import COLUMNS, EXTRA_COLUMNS
+from titanlite.data.files import File
+
+USUAL = ""  # as a column's name: whichever of COLUMNS a row has
+
+_Numbered = Iterator[tuple[int | None, Any]]  # each record, after its line if the format has lines
+
+
+class Row(NamedTuple):
+    file: str
+    number: int  # from 1, with the blank rows
+    line: int | None
+    fields: dict[str, Any] | None  # "messages" and any of EXTRA_COLUMNS, or None if it is blank
+    columnar: bool  # whether its format gives each object the fields of all others, as nulls
+
+    @property
+    def place(self) -> str:
+        line = "" if self.line in (None, self.number) else f" (line {self.line})"
+        return f"{self.file}, row {self.number}{line}"
+
+
+def read_conversations(file: File, column: str) -> Iterator[Row]:
+    """Yield every row of a file. One that has rows and lacks the column is refused."""
+    columns = COLUMNS if column == USUAL else (column,)
+    read = {".parquet": _parquet, ".arrow": _arrow, ".csv": _csv}.get(formats.kind(file), _json)
+    columnar = read in (_parquet, _arrow)
+    with formats.opened(file) as stream:
+        for number, (line, record) in enumerate(read(stream, columns), 1):
+            yield Row(file.name, number, line, _fields(record, columns), columnar)
+
+
+def first_value(file: File, column: str, rows: int | None = None) -> Any:
+    """Return the first value in a column that is not blank, if there is one in so many rows."""
+    with contextlib.closing(read_conversations(file, column)) as found:  # type: ignore[type-var]
+        return next((row.fields["messages"] for row in islice(found, rows) if row.fields), None)
+
+
+def is_conversation(value: Any, column: str) -> bool:
+    """Tell whether a value is a list of messages. In a usual column, that may be JSON text."""
+    if isinstance(value, str) and (column == USUAL or records.spellings(column, COLUMNS)):
+        with contextlib.suppress(ValueError, RecursionError):  # as CSV has to hold it
+            value = json.loads(value)
+    return isinstance(value, list) and isinstance(value[0] if value else None, dict)
+
+
+def _fields(record: Any, columns: tuple[str, ...]) -> dict[str, Any] | None:
+    if not isinstance(record, dict):
+        return None if _is_blank(record) else {"messages": record}
+    values = (records.field(record, column) for column in columns)
+    if (messages := next((each for each in values if not _is_blank(each)), None)) is None:
+        return None
+    if isinstance(messages, dict) and _are_columns(messages.values()):
+        # `datasets` stores a Sequence of messages as one list of roles and one of contents.
+        turns = zip(*messages.values(), strict=True)
+        messages = [dict(zip(messages, turn, strict=True)) for turn in turns]
+    extras = {column: records.field(record, column) for column in EXTRA_COLUMNS}
+    return {key: each for key, each in extras.items() if each is not None} | {"messages": messages}
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _are_columns(values: Iterable[Any]) -> bool:
+    lengths = {len(each) if isinstance(each, list) else None for each in values}
+    return len(lengths) == 1 and None not in lengths
+
+
+def _present(columns: tuple[str, ...], names: list[str]) -> list[str]:
+    """Return the names that are to be read. At least one of `columns` must be among them."""
+    if not any(records.spellings(column, names) for column in columns):
+        raise records.MissingColumn(
+            f'there is no column "{columns[0]}", which holds this source\'s conversations. The '
+            f"columns are {json.dumps(names[:50], ensure_ascii=False)}. List files of another kind "
+            "as a source of their own, under [[data.sources]]."
+        )
+    wanted = (each for each in (*columns, *EXTRA_COLUMNS) if records.spellings(each, names))
+    return list(dict.fromkeys(records.choose(each, names) for each in wanted))
+
+
+def _parquet(stream: Any, columns: tuple[str, ...]) -> _Numbered:
+    table = records.open_parquet(stream)
+    wanted = _present(columns, table.schema_arrow.names)
+    for group in range(table.num_row_groups):
+        for batch in table.iter_batches(256, [group], wanted, use_threads=False):
+            yield from ((None, record) for record in batch.to_pylist())
+
+
+def _arrow(stream: Any, columns: tuple[str, ...]) -> _Numbered:
+    reader, count = records.open_arrow(stream)
+    wanted = _present(columns, reader.schema.names)
+    for batch in reader if count is None else map(reader.get_batch, range(count)):
+        for start in range(0, len(batch), 256):
+            rows = batch.select(wanted).slice(start, 256).to_pylist()
+            yield from ((None, record) for record in rows)
+
+
+def _csv(stream: Any, columns: tuple[str, ...]) -> _Numbered:
+    rows = records.csv_rows(stream, columns[0], lambda _, names: _present(columns, names)[0])
+    for header, _, line, row in rows:
+        yield line, {name: each for name, each in zip(header, row, strict=False) if each}
+
+
+def _json(stream: Any, columns: tuple[str, ...]) -> _Numbered:
+    names: dict[str, None] = {}
+    for row, (line, _, record) in enumerate(records.json_lines(stream), 1):
+        if isinstance(record, dict):
+            names |= dict.fromkeys(record) if len(names) < 1000 else {}
+        if row == 10_000 and names:  # as for text, a huge file is not read through to be refused
+            _present(columns, list(names))
+        if row == 1 and _is_table(record, columns):
+            yield from ((None, each) for each in _table_rows(record, columns))
+        else:
+            yield line, record
+    if names:
+        _present(columns, list(names))
+
+
+def _is_table(record: Any, columns: tuple[str, ...]) -> bool:
+    """Tell one object of whole columns, as DataFrame.to_json writes, from one conversation."""
+    values = [records.field(record, each) for each in columns] if isinstance(record, dict) else []
+    cells = (cell for value in values for cell in _cells(value).values())
+    return any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
+
+
+def _table_rows(table: dict[str, Any], columns: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    cells = {name: _cells(table[name]) for name in _present(columns, list(table))}
+    for key in next(iter(cells.values())):
+        yield {name: each.get(key) for name, each in cells.items()}
+
+
+def _cells(column: Any) -> Mapping[Any, Any]:
+    if isinstance(column, list):
+        return dict(enumerate(column))
+    return column if isinstance(column, dict) else {}

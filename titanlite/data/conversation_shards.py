@@ -1,0 +1,189 @@
+"""Tokenizes conversations into shards, and reads those. The cache and token folders hold them.
+
+A shard is one file, with little-endian integers:
+- A header: MAGIC, the format, and the numbers of tokens, conversations and blank rows.
+- Each token in 4 bytes. The highest bit says that it is trained, and the others are its id.
+- For each conversation its number of tokens, and how many of them are trained, in 4 bytes each.
+
+A shard does not depend on the sequence length. Its extension is that of no token file, so that no
+reader of those can take the bits for ids.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from titanlite.data.cache import Cache
+from titanlite.data.chat import BadConversation, ChatEncoder
+from titanlite.data.conversation_rows import Row, read_conversations
+from titanlite.data.files import File, local_file
+from titanlite.data.formats import kind
+from titanlite.data.order import digest
+from titanlite.data.packing import BATCH_CHARS
+from titanlite.data.progress import Progress
+from titanlite.data.tokenizing import keyed_groups
+from titanlite.errors import ConfigError
+
+EXTENSION, MAGIC, FORMAT = ".chat", b"TLCHAT\r\n", 1
+TRAINED = np.uint32(1 << 31)
+MAX_CONVERSATION_CHARS = 1 << 24  # it is tokenized whole, at over 100 bytes for each character
+_HEADER = struct.Struct("<8s4Q")
+
+
+@dataclass(frozen=True)
+class ConversationShard:
+    file: File
+    checksum: str
+    """The SHA-256 of the whole file."""
+    tokens: int
+    conversations: int
+    blank: int
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Return `count` tokens from `start` on, with their TRAINED bits."""
+        return np.frombuffer(self.file.read(_HEADER.size + 4 * start, 4 * count), "<u4")
+
+    def sizes(self) -> np.ndarray:
+        """Return each conversation's number of tokens and of trained ones, as two columns."""
+        return self.read(self.tokens, 2 * self.conversations).reshape(-1, 2)
+
+
+def open_shard(file: File, cache: Cache, checksum: str) -> ConversationShard:
+    """Open a shard, or raise a ValueError if it is damaged. One in a bucket is not read through."""
+    head = file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0")
+    magic, version, tokens, conversations, blank = _HEADER.unpack(head)
+    if magic == MAGIC and version != FORMAT:
+        raise ConfigError(
+            f"{file.name} has format {version}, and this titanlite reads {FORMAT}. Upgrade it."
+        )
+    if magic != MAGIC or file.size != _HEADER.size + 4 * tokens + 8 * conversations:
+        raise ValueError(f"{file.name} does not match its header")
+    if file.local and _sha256(file, cache) != checksum:
+        raise ValueError(f"{file.name} does not match its checksum")
+    return ConversationShard(file, checksum, tokens, conversations, blank)
+
+
+def _sha256(file: File, cache: Cache) -> str:
+    def read() -> str:
+        with file.open() as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    return cache.once(digest("sha256", file.stamp), read)
+
+
+def tokenize_conversations(
+    name: str, files: Sequence[File], column: str, chat: ChatEncoder, cache: Cache
+) -> list[ConversationShard]:
+    """Return the files' shards in the cache. They are made once for all ranks and runs."""
+    shards, groups = [], keyed_groups(name, files, cache)
+    with Progress(f"Tokenizing {name}", files) as progress:
+        for group, content in groups:
+            kinds = list(map(kind, group))
+            key = digest("conversations", FORMAT, content, kinds, column, chat.fingerprint)
+            shards.append(_cached(key, _rows(group, column, progress), chat, cache))
+    return shards
+
+
+def _cached(key: str, rows: Iterable[Row], chat: ChatEncoder, cache: Cache) -> ConversationShard:
+    name = f"{key}{EXTENSION}"
+    file = functools.partial(local_file, str(cache.folder / name), rewritable=True)
+
+    def build() -> str:
+        with cache.writing(name) as out, tempfile.TemporaryFile(dir=cache.folder) as sizes:
+            _write(out, sizes, rows, chat)
+        return _sha256(file(), cache)
+
+    checksum = cache.once(key, build, lambda found: bool(open_shard(file(), cache, found)))
+    return open_shard(file(), cache, checksum)
+
+
+def _rows(files: list[File], column: str, progress: Progress) -> Iterator[Row]:
+    for file in files:
+        with progress.reading(file) as watched:
+            yield from read_conversations(watched, column)
+
+
+@dataclass
+class _Totals:
+    tokens: int = 0
+    conversations: int = 0
+    blank: int = 0
+
+
+def _write(out: IO[bytes], sizes: IO[bytes], rows: Iterable[Row], chat: ChatEncoder) -> None:
+    """Write a shard. The sizes wait in a file of their own, so that memory stays flat."""
+    totals = _Totals()
+    out.write(bytes(_HEADER.size))
+    for tokens, counts in _encoded(_batches(rows, totals), chat):
+        out.write(tokens.tobytes())
+        sizes.write(counts.tobytes())
+        totals.tokens += len(tokens)
+        totals.conversations += len(counts)
+    sizes.seek(0)
+    shutil.copyfileobj(sizes, out)
+    out.seek(0)
+    out.write(_HEADER.pack(MAGIC, FORMAT, *dataclasses.astuple(totals)))
+
+
+def _batches(rows: Iterable[Row], totals: _Totals) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    cost = 0
+    for row in rows:
+        if row.fields is None:
+            totals.blank += 1
+            continue
+        if (size := _characters(row.fields)) > MAX_CONVERSATION_CHARS:
+            raise ConfigError(
+                f"{row.place}: The conversation is over the limit of {MAX_CONVERSATION_CHARS:,} "
+                "characters. Shorten or remove it."
+            )
+        if batch and (cost >= BATCH_CHARS or row.columnar != batch[0].columnar):
+            yield batch
+            batch, cost = [], 0
+        batch.append(row)
+        cost += size + 256  # a template adds text of its own
+    if batch:
+        yield batch
+
+
+def _characters(value: Any) -> int:
+    total, left = 0, [value]
+    while left:
+        if isinstance(each := left.pop(), str):
+            total += len(each)
+        elif isinstance(each, dict | list):
+            left += each.values() if isinstance(each, dict) else each
+    return total
+
+
+def _encoded(
+    batches: Iterable[list[Row]], chat: ChatEncoder
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    # With two batches at once, one is tokenized on all cores while Python renders the other.
+    with ThreadPoolExecutor(2) as pool:
+        pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
+        for batch in batches:
+            pending.append(pool.submit(_encode, batch, chat))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+
+
+def _encode(rows: list[Row], chat: ChatEncoder) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        encoded = chat.encode_batch([row.fields or {} for row in rows], rows[0].columnar)
+    except BadConversation as error:
+        raise ConfigError(f"{rows[error.index].place}: {error.reason}") from None
+    ids, trained = map(np.concatenate, zip(*encoded, strict=True))
+    sizes = [(len(each.ids), np.count_nonzero(each.trained)) for each in encoded]
+    return ids.astype("<u4") | trained * TRAINED, np.array(sizes, "<u4")
