@@ -188,7 +188,8 @@ class Trainer:
         if self.step < self._first:
             logger.info(
                 "The run has already reached step %d, so nothing was trained. Raise "
-                "training.steps to extend it, or start a new run in another job.dump_folder.",
+                "training.steps or training.tokens to extend it, or start a new run in another "
+                "job.dump_folder.",
                 self.step,
             )
         else:

@@ -2,6 +2,7 @@
 
 from titanlite.cli import command_parser, with_masking, with_model
 from titanlite.config import load_config
+from titanlite.config.length import with_steps
 from titanlite.errors import ConfigError, RunError
 from titanlite.parallel.layout import resolve_layout
 
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     from titanlite.verify.shrink import shrink
 
     layout = resolve_layout(config, shape, options.world_size)
+    config = with_steps(config, layout.global_batch)
     policy = policy_for(config, shape, layout, torch.device("cpu"))
     external_optimizer(config, policy)
     print(f"The job is {layout}, with {policy.inventory.count():,} parameters.", flush=True)

@@ -6,6 +6,7 @@ are in parallel/policy.py.
 
 from collections.abc import Iterator
 
+from titanlite.config.length import length_problems
 from titanlite.config.schema import Config, Optimizer
 from titanlite.config.shapes import Shape, divisors, model_shape, needs_experts
 from titanlite.errors import ConfigError, did_you_mean, either
@@ -24,6 +25,7 @@ def config_problems(config: Config) -> list[str]:
     """Return a message for each problem."""
     problems = [
         *_feature_problems(config),
+        *length_problems(config),
         *_pipeline_problems(config),
         *config.checkpoint.problems(),
     ]

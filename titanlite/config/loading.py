@@ -51,7 +51,8 @@ def check_config(config: Config) -> Config:
 
 def to_toml(config: Config) -> str:
     """Write the config as TOML, with every default filled in."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"job": {"config_file"}}))
+    unused = {"job": {"config_file"}, "training": {"steps"} if config.training.tokens else set()}
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=unused))
 
 
 def without_secrets(config: Config) -> Config:
@@ -131,6 +132,8 @@ def _checked(table: Table, problems: list[str]) -> Config:
     config, rejected = _validate(table, problems)
     if "model.name" in rejected:
         rejected.add("model.flavor")
+    if "training.tokens" in rejected:
+        rejected.add("training.steps")
     # A check that involves a rejected key saw the default in its place, and would mislead.
     problems += [
         each for each in config_problems(config) if not any(key in each for key in rejected)

@@ -12,7 +12,7 @@ from titanlite.config.execution import ActivationCheckpoint, Compile, Float8, Pa
 from titanlite.config.job import Comm, Job, Metrics, Profiling
 from titanlite.config.model import Model
 from titanlite.config.section import Section
-from titanlite.config.training import Debug, LrScheduler, Optimizer, Training
+from titanlite.config.training import Debug, LrScheduler, Optimizer, Training, displaced_by
 
 
 class Config(Section):
@@ -42,8 +42,11 @@ class Config(Section):
         }
 
     def replace(self, changes: dict[str, object]) -> "Config":
-        """A copy with some `section.key` values changed."""
+        """A copy with some `section.key` values changed, as flags would change them."""
         table = self.model_dump(exclude_unset=True)
+        for dotted in displaced_by(changes):
+            section, key = dotted.split(".")
+            table.get(section, {}).pop(key, None)
         for dotted, value in changes.items():
             section, key = dotted.split(".")
             table.setdefault(section, {})[key] = value

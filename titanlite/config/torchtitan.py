@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from titanlite.config import torchtitan_keys as old
 from titanlite.config.schema import FIELDS, SECTIONS
 from titanlite.config.section import Names, Settings, Table, spelling
+from titanlite.config.training import displaced_by
 from titanlite.errors import either, show
 from titanlite.log import logger
 
@@ -28,6 +29,8 @@ def translate(in_file: Settings, in_flags: Settings, problems: list[str]) -> Tab
     table, flags = _rename(in_file, problems), _rename(in_flags, problems)
     if flags.keys() & (two_forms := {_MICROBATCH_SIZE, old.MICROBATCH_COUNT}):
         table = {key: value for key, value in table.items() if key not in two_forms}
+    for key in displaced_by(flags):
+        table.pop(key, None)
     table |= flags
     _add_implied_settings(table)
     _find_initial_weights(table, problems)

@@ -1,9 +1,12 @@
 """Defines the keys that steer training: the batch, the optimizer, its schedule and the seed."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -12,11 +15,39 @@ from pydantic import (
     model_validator,
 )
 
-from titanlite.config.section import Section, positive_or
+from titanlite.config.section import Section, Table, positive_or
 
 Automatic = Annotated[int, positive_or("automatic")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+# The keys of a pair are two ways to give one length.
+ALTERNATIVES = (
+    ("training.steps", "training.tokens"),
+    ("lr_scheduler.decay_ratio", "lr_scheduler.decay_steps"),
+)
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+def displaced_by(changes: Table) -> set[str]:
+    """Return the keys that these changes override by setting their alternatives."""
+    given = {key for key, value in changes.items() if value not in (None, "")}
+    return {key for pair in ALTERNATIVES if given & set(pair) for key in pair} - changes.keys()
+
+
+def _token_count(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    written = re.fullmatch(r"(\d[\d_]{0,30}(?:\.\d{1,15})?) ?([KMBT]?)", value.strip().upper())
+    if written and (count := Decimal(written[1]) * _UNITS[written[2]]) == int(count):
+        return int(count)
+    raise ValueError(
+        'it must be a whole number of tokens, such as 2e11, "200B" or "1.5T". The units are K, M, '
+        "B and T"
+    )
+
+
+Tokens = Annotated[PositiveInt, BeforeValidator(_token_count, json_schema_input_type=int | str)]
 
 
 class Training(Section):
@@ -35,6 +66,9 @@ class Training(Section):
     rank."""
     steps: PositiveInt = 10000
     """The step after which the run stops."""
+    tokens: Tokens | None = None
+    """A budget in place of steps, such as "200B", "1.5T" or 2e11. The run stops at the first step
+    that reaches it."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
     z_loss: NonNegativeFloat = 0.0
@@ -126,6 +160,8 @@ class LrScheduler(Section):
     """The schedule's length. Unset: training.steps."""
     decay_ratio: Fraction | None = None
     """The final share of the schedule that decays. Unset: all of it after warm-up."""
+    decay_steps: NonNegativeInt | None = None
+    """How many steps at the end of the schedule decay, in place of decay_ratio."""
     decay_type: Literal["linear", "cosine", "sqrt"] = "linear"
     """The shape of the decay."""
     min_lr_factor: Fraction = 0.0

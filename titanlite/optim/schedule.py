@@ -3,6 +3,7 @@
 import math
 
 from titanlite.config import Config
+from titanlite.config.length import decay_steps, schedule_steps
 
 DECAYS = {
     "linear": lambda progress: 1 - progress,
@@ -17,13 +18,10 @@ def learning_rate(config: Config, step: int) -> float:
     The rate reaches its floor one step after the schedule's last.
     """
     schedule, peak = config.lr_scheduler, config.optimizer.lr
-    total = schedule.total_steps or config.training.steps
+    total, decay = schedule_steps(config), decay_steps(config)
     warmup = min(schedule.warmup_steps, total)
     if step <= warmup:
         return peak * step / warmup
-    decay = total - warmup
-    if schedule.decay_ratio is not None:
-        decay = min(round(total * schedule.decay_ratio), decay)
     progress = min(max(step - 1 - (total - decay), 0) / decay, 1) if decay else 0
     floor = schedule.min_lr_factor
     return peak * (floor + (1 - floor) * DECAYS[schedule.decay_type](progress))

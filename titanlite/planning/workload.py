@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.config.devices import Device
+from titanlite.config.length import with_steps
 from titanlite.config.roles import Inventory, Weight, linear_roles, stock_inventory
 from titanlite.float8.recipe import Recipe, kind_of
 from titanlite.parallel.layout import resolve_layout
@@ -133,7 +134,7 @@ def plan_workload(
     machine = Machine(float8_matmul=device is None or device.float8_tflops is not None)
     layout = resolve_layout(config, shape, world_size)
     policy = resolve_policy(config, shape, inventory or stock_inventory(shape), layout, machine)
-    return Workload(config, policy)
+    return Workload(with_steps(config, layout.global_batch), policy)
 
 
 def check_with_torch(work: Workload) -> None:

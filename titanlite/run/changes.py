@@ -10,6 +10,7 @@ from typing import Any
 
 from titanlite.checkpoint.format import Saved
 from titanlite.config import Config, Shape
+from titanlite.config.length import decay_steps, schedule_steps, with_steps
 from titanlite.config.loading import without_secrets
 from titanlite.errors import show
 from titanlite.log import logger
@@ -56,6 +57,7 @@ _INCIDENTAL = (
     "training.reduce_once_per_step",
     "training.steps",
     "training.time_limit_minutes",
+    "training.tokens",
 )
 
 
@@ -76,9 +78,13 @@ def changes_since(saved: Saved, config: Config, shape: Shape) -> dict[str, str]:
     """Return, for each key that has changed, a phrase with its old and its new value."""
     batch, asked = saved.state["global_batch"], config.training.global_batch_size
     old = settings(saved.config, saved.shape, batch)
-    new = settings(config, shape, batch if asked == -1 else asked)
-    if _schedule_length(saved.config) == _schedule_length(config):
+    batch = batch if asked == -1 else asked
+    config = with_steps(config, batch, saved.step, saved.state["tokens_seen"])
+    new = settings(config, shape, batch)
+    if schedule_steps(saved.config) == schedule_steps(config):
         del new["lr_scheduler.total_steps"]
+    if decay_steps(saved.config) == decay_steps(config):
+        del new["lr_scheduler.decay_ratio"], new["lr_scheduler.decay_steps"]
     return {
         key: f"{key} was {show(old[key])} and is {show(value)}"
         for key, value in new.items()
@@ -116,7 +122,8 @@ def report_changes(saved: Saved, config: Config, shape: Shape, *, own: bool) -> 
             logger.warning(
                 "Nothing is trained with these changed settings, because the run has already "
                 f"reached step {saved.step}:{_lines(steering)}\nTo train with them, choose another "
-                "job.dump_folder, go back with checkpoint.load_step, or raise training.steps."
+                "job.dump_folder, go back with checkpoint.load_step, or raise training.steps "
+                "or training.tokens."
             )
         return
     if steering:
@@ -131,7 +138,7 @@ def report_changes(saved: Saved, config: Config, shape: Shape, *, own: bool) -> 
 
 def report_short_schedule(config: Config, step: int) -> None:
     """Warn if the launch, which starts after `step`, will train past the end of its schedule."""
-    length, last = _schedule_length(config), config.training.steps
+    length, last = schedule_steps(config), config.training.steps
     if last > (end := max(length, step)):
         rate = learning_rate(config, last)
         logger.warning(
@@ -143,7 +150,3 @@ def report_short_schedule(config: Config, step: int) -> None:
 
 def _lines(phrases: list[str]) -> str:
     return "".join(f"\n  {phrase}" for phrase in phrases)
-
-
-def _schedule_length(config: Config) -> int:
-    return config.lr_scheduler.total_steps or config.training.steps

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from titanlite.checkpoint.saver import Saver
 from titanlite.config import Config, Shape, to_toml
+from titanlite.config.length import schedule_steps
 from titanlite.config.loading import without_secrets
 from titanlite.config.schema import FIELDS
 from titanlite.errors import ConfigError
@@ -61,7 +62,7 @@ def open_records(
         history = History.restore(start.step, start.saved.file, config)
     # A launch that leaves later checkpoints behind must not take over what belongs to them.
     continues = saver is not None and not start.went_back
-    course = f"{start.course(batch)}-{config.lr_scheduler.total_steps or config.training.steps}"
+    course = f"{start.course(batch)}-{schedule_steps(config)}"
     records = Records(config, world, history, course, continues=continues)
     resources.callback(records.close)
     if saver:
@@ -86,4 +87,5 @@ def _write_config(start: StartingPoint, global_batch: int) -> None:
             text = to_toml(resolved(config, start.shape, global_batch))
             replace_file(dump / RESOLVED_CONFIG, text.encode())
         if config.job.save_config_file:
-            (dump / config.job.save_config_file).write_bytes(to_toml(config).encode())
+            text = to_toml(without_secrets(start.requested))
+            (dump / config.job.save_config_file).write_bytes(text.encode())

@@ -20,6 +20,7 @@ from titanlite.build import Engine
 from titanlite.checkpoint import store
 from titanlite.checkpoint.format import Damaged, Saved, named_tensors, open_checkpoint
 from titanlite.config import Config, model_shape
+from titanlite.config.length import describe_budget, with_steps
 from titanlite.data import Loader, Tokenizer
 from titanlite.errors import ConfigError, RunError, either
 from titanlite.huggingface.adoption import adopt
@@ -50,6 +51,7 @@ class StartingPoint:
             self.config, self.shape = adopt(config, self.pretrained)
         else:
             self.config, self.shape = config, model_shape(config.model)
+        self.requested = self.config  # it keeps training.tokens, which `count_steps` replaces
         source = settings.initial_load_path
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
@@ -65,6 +67,13 @@ class StartingPoint:
     @property
     def global_batch(self) -> int | None:
         return self.saved.state["global_batch"] if self.saved else None
+
+    def count_steps(self, global_batch: int) -> None:
+        """Turn training.tokens into `config.training.steps`, and log how."""
+        done = (self.saved.step, self.saved.state["tokens_seen"]) if self.saved else (0, 0)
+        before, self.config = self.config, with_steps(self.requested, global_batch, *done)
+        if self.config != before:
+            logger.info("%s", describe_budget(self.requested, global_batch, *done))
 
     def course(self, global_batch: int) -> str:
         """Return a digest that is equal for launches that train the same steps, in any layout."""
@@ -89,7 +98,9 @@ class StartingPoint:
         """Give the weights, the optimizer and the loader their first state. A collective."""
         self._check_ranks_agree()
         if self.saved:
-            self._continue_from(self._load_newest(engine), loader)
+            saved = self._load_newest(engine)
+            self.count_steps(loader.global_batch)  # damage may have led to an older checkpoint
+            self._continue_from(saved, loader)
         else:
             if self.pretrained:
                 self._warm_start(self.pretrained, engine)

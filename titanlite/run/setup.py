@@ -35,8 +35,9 @@ def set_up(
         if config.checkpoint.saves:
             resources.enter_context(claimed(checkpoint_folder(config), "checkpoint.folder"))
     start = StartingPoint(config)
+    layout = resolve_layout(start.config, start.shape, launched_size(), start.global_batch)
+    start.count_steps(layout.global_batch)
     config, shape, device = start.config, start.shape, local_device()
-    layout = resolve_layout(config, shape, launched_size(), start.global_batch)
     policy = policy_for(config, shape, layout, device)
 
     # Data comes before the process group, so that a long tokenization cannot time other ranks out.
@@ -63,6 +64,7 @@ def set_up(
     )
     resources.callback(loader.close)
     start.restore(engine, loader)
+    config = engine.config = start.config
     corpus.log_table(loader, config.training.steps - start.step)
 
     saver = None
