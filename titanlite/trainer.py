@@ -6,6 +6,7 @@ run/ has what surrounds the loop.
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterable
 
@@ -40,7 +41,8 @@ class Trainer:
         callbacks = load_callbacks(config.job.callbacks, callbacks)
         check_folders(config)
         with contextlib.ExitStack() as resources:
-            start, self.engine, self.corpus, self.loader, self.saver = set_up(config, resources)
+            parts = set_up(config, resources)
+            start, self.engine, self.corpus, self.suite, self.loader, self.saver = parts
             self.config, self.world = start.config, self.engine.world
             self.records = open_records(start, self.world, self.saver, resources)
             flops = self.engine.counts.flops_per_token
@@ -94,7 +96,6 @@ class Trainer:
             self._hooks.on_start(self.step, self.tokens_seen)
             if self.records.validation_is_owed:  # the last launch saved this step in a hurry
                 stop = self._validate().stop
-                self.records.flush()
             while self.step < self.config.training.steps and not stop:
                 with observing(self.engine, self.reporter, self.step + 1):
                     result = self.train_step()
@@ -133,7 +134,8 @@ class Trainer:
                     self.records.owe_validation(self.step)
                     self.save()
                 asked |= self._validate()
-            self.records.flush()
+            else:
+                self.records.flush()
             if saves or asked.stop or asked.save:
                 self.save()
         if self.step % config.training.gc_freq == 0:
@@ -141,11 +143,22 @@ class Trainer:
         return asked.stop
 
     def _validate(self) -> Request:
+        """Validate and record it. If a stop cuts that short, the next launch does it first."""
+        seconds = self.saver.seconds if self.saver else 0
+        reason = functools.partial(self._stopper.reason, seconds, at_once=True)
         with self.reporter.paused():
-            metrics, samples = validate(self.engine, self.corpus)
-            if metrics:
-                self._hooks.after_validation(metrics)
-        self.reporter.log_validation(self.step, metrics, samples, self._hooks.collect_metrics())
+            result = validate(self.engine, self.corpus, self.suite, reason)
+            if result and result[0]:
+                self._hooks.after_validation(result[0])
+        if result:
+            self.reporter.log_validation(self.step, *result, self._hooks.collect_metrics())
+        else:
+            outlook = " The next launch begins with it." if self.saver else ""
+            logger.warning("The validation of step %d was cut short.%s", self.step, outlook)
+        if result or not self.saver:
+            self.records.flush()
+        else:
+            self.records.owe_validation(self.step)
         return self._agree(wait=True)
 
     def _agree(self, *, wait: bool) -> Request:

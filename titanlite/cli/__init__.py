@@ -31,7 +31,7 @@ COMMANDS = {
     "verify": "Check a layout's loss and gradients against one process.",
     "tokenize": "Tokenize data ahead of time, or train a vocabulary.",
     "show": "Print one sequence as the model sees it, with the trained tokens marked.",
-    "evaluate": "Measure a model's loss and perplexity.",
+    "evaluate": "Measure a model's loss, and its scores on tasks.",
     "generate": "Sample text from a model.",
     "export": "Write a checkpoint as a Hugging Face model.",
 }

@@ -1,6 +1,11 @@
-"""`titanlite evaluate` prints a model's loss and perplexity, in one process or under torchrun."""
+"""`titanlite evaluate` prints a model's loss and its scores, in one process or under torchrun."""
 
+import contextlib
+import json
 import math
+import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from titanlite.cli import MODEL_HELP, command_parser
@@ -8,40 +13,73 @@ from titanlite.config import Config, load_config
 from titanlite.errors import ConfigError
 
 _PLACES = ("training.dataset", "training.dataset_path", "data.sources")
+_HELD_OUT = ("validation.dataset", "validation.dataset_path")
+_NAMED = ("validation.sets", "validation.tasks")
 
 
 def main(argv: list[str]) -> None:
     parser = command_parser("evaluate")
     parser.usage = (
-        "%(prog)s MODEL [--validation.dataset DATA] [--job.config_file FILE] "
-        "[--section.key VALUE ...]"
+        "%(prog)s MODEL [--validation.dataset DATA] [--validation.tasks TASK ...] [--json] "
+        "[--job.config_file FILE] [--section.key VALUE ...]"
     )
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.parse_known_args(argv)
-    if argv[0].startswith("-"):
+    parser.add_argument(
+        "--json", action="store_true", help="print one object, with the keys of metrics.jsonl"
+    )
+    as_json = parser.parse_known_args(argv)[0].json
+    name, *flags = (word for word in argv if word != "--json")
+    if name.startswith("-"):
         raise ConfigError(
             "The model comes first: titanlite evaluate MODEL --validation.dataset DATA."
         )
-    name, *flags = argv
     config = load_config([*flags, f"--checkpoint.initial_load_path={name}"], default_file=None)
 
-    from titanlite.evaluation.scoring import evaluate
+    from titanlite.evaluation.scoring import score_model
     from titanlite.huggingface.pretrained import open_pretrained
+    from titanlite.metrics.reporter import named_scores
     from titanlite.parallel.world import disconnect
 
-    model, given = open_pretrained(name, fetch=True), config.flat(exclude_unset=True)
-    if model.config and not config.job.config_file:
-        config = config.replace(_inherited(model.config, given) | given)
-    held_out = config.validation.dataset or config.validation.fraction or config.validation.split
-    if any(flag.startswith("--training.dataset") for flag in flags) and not held_out:
+    with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+        model = open_pretrained(name, fetch=True)
+        # Naming tasks does not also ask for the loss on a default dataset.
+        only_tasks = bool(config.validation.tasks) and not config.job.config_file
+        config = _with_data(config, flags, model.config, name)
+        scores = score_model(config, model, only_tasks=only_tasks and not _holds_out(config))
+        disconnect()
+    if scores is None:
+        return
+    metrics = scores.metrics
+    if as_json:  # JSON has no NaN
+        return print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
+    if "val_loss" in metrics:
+        loss, perplexity = metrics["val_loss"], metrics["val_perplexity"]
+        print(f"loss: {loss:.6f}  perplexity: {perplexity:.4f}  tokens: {scores.tokens}")
+    for fields in named_scores(metrics):
+        print(*fields, sep="  ")
+
+
+def _with_data(config: Config, flags: list[str], run: Config | None, name: str) -> Config:
+    """Settle what is scored: what the flags name, or else what a checkpoint's `run` scored."""
+    given = config.flat(exclude_unset=True)
+    if run and not config.job.config_file:
+        config = config.replace(_inherited(run, given) | given)
+        own = [each for each in config.validation.tasks if each.lower().endswith((".yaml", ".yml"))]
+        if own and "validation.tasks" not in given:
+            raise ConfigError(
+                f"{name} was validated on {own[0]}, and a task's YAML file can run code. If you "
+                "trust it, name it again in --validation.tasks."
+            )
+    if any(flag.startswith("--training.dataset") for flag in flags) and not _holds_out(config):
         # That flag can only mean the data to score.
         place = config.training.dataset_path or config.training.dataset
         config = config.replace({"validation.dataset": "c4_validation" if place == "c4" else place})
-    if score := evaluate(config, model):
-        loss, tokens = score
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        print(f"loss: {loss:.6f}  perplexity: {perplexity:.4f}  tokens: {tokens}")
-    disconnect()
+    return config
+
+
+def _holds_out(config: Config) -> bool:
+    validation = config.validation
+    return any((validation.dataset, validation.dataset_path, validation.fraction, validation.split))
 
 
 def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
@@ -53,10 +91,27 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
         "data.separator_id",
         "data.token_dtype",
     ]
-    if not given.keys() & {*_PLACES, "validation.dataset", "validation.dataset_path"}:
-        kept += [*_PLACES, "data.", "validation."]
+    if not given.keys() & {*_PLACES, *_HELD_OUT}:
+        kept += [*_PLACES, "data."]
+        # Whoever names sets or tasks asks for those alone, and for all of them.
+        kept += ["validation.seq_len" if any(map(given.get, _NAMED)) else "validation."]
     # These would outrank the same keys of [training] among the flags.
     outranking = {key.replace("training.", "validation.") for key in given}
     # The checkpoint may be somebody else's, so it has no say in where this command writes.
     left_out = outranking | {"data.cache_folder"}
+    if "validation.tasks" in given:
+        left_out.add("validation.num_fewshot")
     return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in left_out}
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Divert whatever is printed within the block, by NCCL and gloo as well as by Python."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,10 +1,12 @@
 """Declares the keys of the [data] and [validation] sections."""
 
+import os
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from titanlite.config.section import Folder, Section, positive_or
+from titanlite.config.section import Folder, Names, Section, positive_or
 
 
 class Source(Section):
@@ -65,11 +67,55 @@ class Data(Section):
     all."""
 
 
+def _metric_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.+-]+", name):
+        raise ValueError("it goes into metrics' names, so use only letters, digits and . _ + -")
+    return name
+
+
+class ValidationSet(Section):
+    """One [[validation.sets]] table."""
+
+    name: Annotated[str, AfterValidator(_metric_name)]
+    """The set is logged as val_loss/NAME and bits_per_byte/NAME."""
+    path: str
+    """Whatever training.dataset takes."""
+    text_column: str | None = None
+    """Unset: validation.text_column."""
+    subset: str | None = None
+    """A subset that the dataset's card declares."""
+    split: str | None = None
+    """A split of a Hub dataset or of a folder. Unset: validation."""
+    revision: str | None = None
+    """A Hub dataset's branch, tag or commit."""
+
+
+def _named_once(sets: list[ValidationSet]) -> list[ValidationSet]:
+    names = [each.name for each in sets]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f'two sets have the name "{name}". Rename one')
+    return sets
+
+
+def _expand_home(entries: list[str]) -> list[str]:
+    return [os.path.expanduser(each) for each in entries]
+
+
 class Validation(Section):
-    """Loss and perplexity on held-out data."""
+    """Loss on held-out data, and scores on tasks."""
 
     enable: bool = False
-    """Validate every freq steps, and after the last."""
+    """Validate every freq steps, and after the last. Naming sets or tasks turns it on."""
+    sets: Annotated[list[ValidationSet], AfterValidator(_named_once)] = Field(default_factory=list)
+    """Held-out datasets that each get their own loss and bits per byte."""
+    tasks: Annotated[Names, AfterValidator(_expand_home)] = Field(default_factory=list)
+    """JSONL files of context, choices and answer, and the names or YAML files of tasks of
+    lm-evaluation-harness. They are logged as task/NAME/METRIC."""
+    task_limit: PositiveInt | None = None
+    """Score only the first so many items of each task."""
+    num_fewshot: NonNegativeInt | None = None
+    """The solved examples before each item of the harness's tasks. Unset: each task's own."""
     dataset: str | None = None
     """Whatever training.dataset takes. Unset: the held-out fraction, or the validation part of
     sample or c4."""
@@ -89,13 +135,14 @@ class Validation(Section):
     freq: PositiveInt = 10
     """Steps between validations."""
     samples: PositiveInt | None = None
-    """The most sequences to score. It overrides steps."""
+    """The most sequences to score, of each set. It overrides steps."""
     steps: Annotated[int, positive_or("all")] = -1
     """How much to score, in global batches of training; -1 is all the data."""
     local_batch_size: PositiveInt | None = None
     """Unset: training.local_batch_size."""
     seq_len: PositiveInt | None = None
-    """Unset: training.seq_len."""
+    """The length of held-out sequences, and the most tokens of a task's item. Unset:
+    training.seq_len."""
     generate_samples: NonNegativeInt = 0
     """How many continuations of the prompt to log at each validation; without validation,
     after the last step."""

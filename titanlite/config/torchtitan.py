@@ -35,6 +35,7 @@ def translate(in_file: Settings, in_flags: Settings, problems: list[str]) -> Tab
     _add_implied_settings(table)
     _find_initial_weights(table, problems)
     _size_microbatches(table, problems)
+    _decide_on_validation(table, flags)
     _decide_on_float8(table, flags)
     _drop_foreign_keys(table, problems)
     return table
@@ -130,6 +131,15 @@ def _size_microbatches(table: Table, problems: list[str]) -> None:
             f"{written} and {_MICROBATCH_SIZE} = {size} disagree for a batch of {batch}. "
             "Remove one."
         )
+
+
+def _decide_on_validation(table: Table, flags: Table) -> None:
+    """Turn validation on for sets and tasks, unless it is turned off there or in a flag."""
+    source = flags if "validation.enable" in table else table
+    if "validation.enable" not in source and any(
+        source.get(key) for key in ("validation.sets", "validation.tasks")
+    ):
+        table["validation.enable"] = True
 
 
 def _decide_on_float8(table: Table, flags: Table) -> None:

@@ -12,7 +12,7 @@ Nothing here imports torch. The data passes through these modules:
 """
 
 from titanlite.data.batch import Batch, make_batch
-from titanlite.data.corpus import Corpus, open_data, open_validation
+from titanlite.data.corpus import Corpus, open_data, open_sets, open_validation
 from titanlite.data.loader import Loader
 from titanlite.data.state import merge_states
 from titanlite.data.tokenizer import Tokenizer
@@ -29,5 +29,6 @@ __all__ = [
     "make_batch",
     "merge_states",
     "open_data",
+    "open_sets",
     "open_validation",
 ]

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from titanlite.config import Config
+from titanlite.config.data import Source
 from titanlite.data import sources
 from titanlite.data.chat import ChatEncoder
 from titanlite.data.conversations import Conversations
@@ -27,7 +28,13 @@ class Corpus:
     tokenizer: Tokenizer
     parts: Sequence[OpenedSource]
     held_out: HeldOut | None
-    """None unless validation.enable is set."""
+    """The data of val_loss. None without validation, or if that has only named sets or tasks."""
+    sets: dict[str, HeldOut] = dataclasses.field(default_factory=dict)
+
+    @property
+    def knows_tokenizer(self) -> bool:
+        """Tell whether the tokenizer is the data's. Token files do not say what made them."""
+        return bool(self.config.model.tokenizer_path or any(x.tokenizer for x in self.parts))
 
     @property
     def chat(self) -> ChatEncoder | None:
@@ -37,7 +44,8 @@ class Corpus:
     @property
     def has_conversations(self) -> bool:
         """Tell whether the job trains or validates on any."""
-        return bool(self.chat or (self.held_out and self.held_out.has_conversations))
+        held = filter(None, [self.held_out, *self.sets.values()])
+        return bool(self.chat) or any(each.has_conversations for each in held)
 
     def train_loader(self, *, global_batch_size: int, dp_rank: int, dp_size: int) -> Loader:
         return Loader(self.parts, self.config, global_batch_size, dp_rank, dp_size)
@@ -90,23 +98,38 @@ def open_data(
     Call it before a process group exists, so that a long tokenization cannot time other ranks out.
     With `any_length`, a source need not suit training.seq_len.
     """
-    if config.validation.enable:
+    if unnamed := config.validation.enable and sources.has_unnamed_validation(config):
         sources.validation_source(config)  # what is cheap to refuse comes first
     whole = _open_training(config, tokenizer, vocab_size)
     parts = [part.side(config.validation.fraction, held_out=False) for part in whole]
     for part in parts:
         _check_size(part, config, any_length)
-    if not config.validation.enable:
-        return Corpus(config, tokenizer, parts, None)
+    sets = {}
+    if config.validation.enable:
+        sets = open_sets(config, tokenizer, vocab_size=vocab_size, training=parts)
+    if not unnamed:
+        return Corpus(config, tokenizer, parts, None, sets)
     held = _open_held_out(config, tokenizer, vocab_size, whole)
     if not config.validation.fraction:
         _warn_of_overlap(parts, held)
-    return Corpus(config, tokenizer, parts, HeldOut(held, config))
+    return Corpus(config, tokenizer, parts, HeldOut(held, config), sets)
 
 
 def open_validation(config: Config, tokenizer: Tokenizer, *, vocab_size: int) -> HeldOut:
     """Open the validation data, and the training data only if a fraction of it is held out."""
     return HeldOut(_open_held_out(config, tokenizer, vocab_size, []), config)
+
+
+def open_sets(
+    config: Config, tokenizer: Tokenizer, *, vocab_size: int, training: Sequence[OpenedSource] = ()
+) -> dict[str, HeldOut]:
+    """Open each of [[validation.sets]], and warn of any that the `training` data has too."""
+    sets = {}
+    for name, source in sources.validation_sets(config).items():
+        held = _open_validation_source(source, config, tokenizer, vocab_size)
+        _warn_of_overlap(list(training), held)
+        sets[name] = HeldOut(held, config)
+    return sets
 
 
 def _open_training(config: Config, tokenizer: Tokenizer, vocab_size: int) -> list[OpenedSource]:
@@ -120,14 +143,20 @@ def _open_held_out(
     config: Config, tokenizer: Tokenizer, vocab_size: int, training: list[OpenedSource]
 ) -> list[OpenedSource]:
     if source := sources.validation_source(config):
-        part = open_source(source, "validation", config, tokenizer, vocab_size)
-        if others := part.selection.other_splits:
-            logger.info("Not validated on, in %s: %s.", part.name, "; ".join(others))
-        return [part]
+        return _open_validation_source(source, config, tokenizer, vocab_size)
     return [
         part.side(config.validation.fraction, held_out=True)
         for part in training or _open_training(config, tokenizer, vocab_size)
     ]
+
+
+def _open_validation_source(
+    source: Source, config: Config, tokenizer: Tokenizer, vocab_size: int
+) -> list[OpenedSource]:
+    part = open_source(source, "validation", config, tokenizer, vocab_size)
+    if others := part.selection.other_splits:
+        logger.info("Not validated on, in %s: %s.", part.name, "; ".join(others))
+    return [part]
 
 
 def _check_size(part: OpenedSource, config: Config, any_length: bool) -> None:

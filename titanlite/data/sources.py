@@ -44,8 +44,44 @@ def training_sources(config: Config) -> list[Source]:
     return [_expand(source, None, "training", data.text_column) for source in data.sources]
 
 
+def validation_sets(config: Config) -> dict[str, Source]:
+    """Return the source of each of [[validation.sets]], by its name."""
+    validation = config.validation
+    if (validation.subset or validation.revision) and not has_unnamed_validation(config):
+        raise ConfigError(
+            "validation.subset and revision are for validation.dataset. Set them in "
+            "[[validation.sets]]."
+        )
+    column = validation.text_column or config.data.text_column
+    return {
+        each.name: _expand(
+            Source(**each.model_dump(exclude={"name"}) | {"path": _held_out_name(each.path)}),
+            *(None, "validation", column),
+        )
+        for each in validation.sets
+    }
+
+
+def has_unnamed_validation(config: Config) -> bool:
+    """Tell whether `validation_source` applies. Named sets replace its default; tasks need none."""
+    validation = config.validation
+    if validation.dataset or validation.dataset_path or validation.split or validation.fraction:
+        return True
+    return not validation.sets and not (validation.tasks and _default_validation(config) is None)
+
+
+def _default_validation(config: Config) -> str | None:
+    if config.data.sources or config.training.dataset_path:
+        return None
+    return {"sample": "sample", "c4": "c4_validation"}.get(config.training.dataset)
+
+
+def _held_out_name(name: str) -> str:
+    return "sample_validation" if name == "sample" else name
+
+
 def validation_source(config: Config) -> Source | None:
-    """Return the validation data, or None if it is a fraction of the training sources."""
+    """Return the data of val_loss, or None if it is a fraction of the training sources."""
     validation, training, data = config.validation, config.training, config.data
     name = validation.dataset or validation.dataset_path
     location = validation.dataset_path if validation.dataset else None
@@ -58,9 +94,7 @@ def validation_source(config: Config) -> Source | None:
                 "Remove one."
             )
         return None
-    if name is None and not data.sources and not training.dataset_path:
-        name = {"sample": "sample", "c4": "c4_validation"}.get(training.dataset)
-    if name is None:
+    if (name := name or _default_validation(config)) is None:
         raise ConfigError(
             "Validation has no data. Set validation.dataset, name a split of training.dataset in "
             "validation.split, or hold out part of the training data with validation.fraction, "
@@ -68,7 +102,7 @@ def validation_source(config: Config) -> Source | None:
         )
     same = name == training.dataset
     source = Source(
-        path="sample_validation" if name == "sample" else name,
+        path=_held_out_name(name),
         text_column=validation.text_column,
         subset=validation.subset or (data.subset if same else None),
         split=validation.split,
@@ -115,9 +149,10 @@ def are_token_ids(paths: list[str], config: Config) -> bool:
     """Tell whether these datasets of a config can all be read without a tokenizer."""
     data, validation = config.data, config.validation
     mixed = {each.path: each for each in data.sources}
+    named = {each.path: each for each in validation_sets(config).values()}
     for path in paths:
-        is_held_out = path in (validation.dataset, validation.dataset_path)
-        keys = validation if is_held_out else mixed.get(path, data)
+        is_held_out = path in (validation.dataset, validation.dataset_path, *named)
+        keys = named.get(path, validation) if is_held_out else mixed.get(path, data)
         column = keys.text_column or data.text_column
         source = Source(path=path, subset=keys.subset, split=keys.split, text_column=column)
         if is_streamed(source) or path in _PRESETS:

@@ -51,10 +51,14 @@ class HeldOut:
         )
         self._starts = [0, *itertools.accumulate(sequences)]
 
+    def count_batches(self, dp_size: int) -> int:
+        count = min(self._starts[-1], self._limit or self._starts[-1])
+        return -(-count // (self.local_batch_size * dp_size))
+
     def batches(self, *, dp_rank: int, dp_size: int) -> Iterator[Batch]:
         """Yield as many batches on each rank, all of one shape. Padding has the label IGNORE."""
         count = min(self._starts[-1], self._limit or self._starts[-1])
-        steps = -(-count // (self.local_batch_size * dp_size))
+        steps = self.count_batches(dp_size)
         numbers = range(dp_rank, steps * self.local_batch_size * dp_size, dp_size)
         reads = (functools.partial(self._sequence, number, count) for number in numbers)
         sequences = in_threads(reads, self._threads)

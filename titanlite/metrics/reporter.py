@@ -98,15 +98,14 @@ class Reporter:
             self._print(f"step: {step:2}", *_other_fields(metrics))
 
     def log_validation(self, step: int, metrics: Row, details: Row, added: dict[int, Row]) -> None:
-        metrics = _joined(metrics, added.get(step, {}))
-        self.records.write(step, metrics, details)
-        if metrics:
-            self._print(
-                f"validate step: {step:2}",
-                f"loss: {metrics['val_loss']:7.4f}",
-                f"perplexity: {metrics['val_perplexity']:,.2f}",
-                *_other_fields(metrics),
-            )
+        """Record one row. The console gives each named set and task a line of its own."""
+        self.records.write(step, _joined(metrics, own := added.get(step, {})), details)
+        overall = _other_fields(own)
+        if "val_loss" in metrics:
+            loss, perplexity = metrics["val_loss"], metrics["val_perplexity"]
+            overall = [f"loss: {loss:7.4f}", f"perplexity: {perplexity:,.2f}", *overall]
+        for fields in filter(None, [overall, *named_scores(metrics)]):
+            self._print(f"validate step: {step:2}", *fields)
 
     def _measure(
         self, step: int, result: StepResult, lr: float, tokens_seen: int
@@ -166,3 +165,13 @@ def _joined(metrics: Row, added: Row) -> Row:
 
 def _other_fields(metrics: Row) -> list[str]:
     return [f"{name}: {value:.5g}" for name, value in metrics.items() if name not in _STANDARD]
+
+
+def named_scores(metrics: Row) -> list[list[str]]:
+    """Return the fields of a line for each validation set and each task."""
+    lines: dict[tuple[bool, str], Row] = {}
+    for key, value in metrics.items():
+        if "/" in key:  # as in val_loss/NAME and task/NAME/acc
+            kind, name, *_ = key.split("/")
+            lines.setdefault((kind == "task", name), {})[key] = value
+    return [_other_fields(each) for each in lines.values()]

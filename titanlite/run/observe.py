@@ -1,20 +1,30 @@
 """Takes the measurements that are due at certain steps only. None of them changes the run."""
 
 import contextlib
-import math
-from collections.abc import Iterator
+import itertools
+import time
+from collections.abc import Callable, Iterator
 
 from titanlite.build import Engine
 from titanlite.data import Corpus
 from titanlite.errors import RunError
 from titanlite.evaluation.generation import sample_texts
-from titanlite.evaluation.scoring import score
+from titanlite.evaluation.progress import Progress
+from titanlite.evaluation.scoring import Suite
 from titanlite.float8.health import measuring_health
 from titanlite.log import logger
 from titanlite.metrics.reporter import Reporter
 from titanlite.metrics.sinks import Row
+from titanlite.run.agreement import Agreement, Request
 from titanlite.run.memory import log_measured
+from titanlite.run.stopping import Reason
 from titanlite.shims.async_tp import count_fused_calls
+
+GRACE_SECONDS = 2  # a validation this short is finished even if the run is to stop
+
+
+class _CutShort(Exception):
+    """Leaves a validation, at the same batch on every rank."""
 
 
 @contextlib.contextmanager
@@ -43,26 +53,40 @@ def observing(engine: Engine, reporter: Reporter, step: int) -> Iterator[None]:
         log_measured(config, engine.policy, world.device)
 
 
-def validate(engine: Engine, corpus: Corpus) -> tuple[Row, Row]:
-    """Return the held-out metrics and the samples of text that the config asks for.
+def validate(
+    engine: Engine, corpus: Corpus, suite: Suite, reason_to_stop: Callable[[], Reason]
+) -> tuple[Row, Row] | None:
+    """Return the scores and the samples of text, or None if a rank has to stop before that.
 
     This is a collective.
     """
-    metrics, comm = {}, engine.config.comm
-    engine.world.set_timeout(comm.init_timeout_seconds)  # it may compile
-    if corpus.held_out is not None:
-        loss = score(engine.runner, corpus.held_out)[0]
-        metrics = {"val_loss": loss, "val_perplexity": math.inf if loss > 700 else math.exp(loss)}
-    samples = _sample(engine, corpus)
-    engine.world.set_timeout(comm.train_timeout_seconds)
-    return metrics, samples
+    world, comm = engine.world, engine.config.comm
+    agreement, batches, started = Agreement(world), itertools.count(), time.monotonic()
+
+    def leave_if_asked() -> None:
+        # The last stage of a pipeline is several batches behind the first, which must not wait.
+        if next(batches) % world.layout.pipeline == 0:
+            late = time.monotonic() - started >= GRACE_SECONDS
+            request = Request(reason_to_stop() if late else Reason.NONE)
+            if agreement.exchange(request, wait=False).stop:
+                raise _CutShort
+
+    world.set_timeout(comm.init_timeout_seconds)  # it may compile
+    try:
+        metrics = suite.score(engine, Progress(leave_if_asked)).metrics
+        agreement.exchange(Request(), wait=True)  # no collective may stay unfinished
+        result = metrics, _sample(engine, corpus)
+    except _CutShort:
+        result = None
+    world.set_timeout(comm.train_timeout_seconds)
+    return result
 
 
 def _sample(engine: Engine, corpus: Corpus) -> Row:
     settings = engine.config.validation
     if not settings.generate_samples:
         return {}
-    if not (engine.config.model.tokenizer_path or any(part.tokenizer for part in corpus.parts)):
+    if not corpus.knows_tokenizer:
         logger.info(
             "No text is sampled, because model.tokenizer_path does not say what made the token "
             "files."

@@ -16,6 +16,8 @@ from titanlite.checkpoint.saver import Saver
 from titanlite.checkpoint.store import checkpoint_folder
 from titanlite.config import Config
 from titanlite.data import Corpus, Loader, load_tokenizer, open_data
+from titanlite.evaluation.scoring import Suite, open_suite
+from titanlite.evaluation.tasks import check_tasks
 from titanlite.huggingface.export import export
 from titanlite.huggingface.pretrained import from_checkpoint
 from titanlite.huggingface.source import source_files
@@ -28,7 +30,7 @@ from titanlite.shims.memory import keep_freed_host_memory
 
 def set_up(
     config: Config, resources: contextlib.ExitStack
-) -> tuple[StartingPoint, Engine, Corpus, Loader, Saver | None]:
+) -> tuple[StartingPoint, Engine, Corpus, Suite, Loader, Saver | None]:
     """Make a run's parts, and give `resources` whatever has to be closed. A collective."""
     if os.environ.get("RANK", "0") == "0":
         resources.enter_context(claimed(Path(config.job.dump_folder), "job.dump_folder"))
@@ -39,6 +41,8 @@ def set_up(
     start.count_steps(layout.global_batch)
     config, shape, device = start.config, start.shape, local_device()
     policy = policy_for(config, shape, layout, device)
+    if config.validation.enable:
+        check_tasks(config)
 
     # Data comes before the process group, so that a long tokenization cannot time other ranks out.
     origin = from_checkpoint(start.saved, resumed=True) if start.saved else start.pretrained
@@ -56,6 +60,8 @@ def set_up(
     connect(config, device)
     world = World(layout, device, meshed=torch.distributed.is_initialized())
     announce(config, policy, world)
+    known = tokenizer if corpus.knows_tokenizer else None
+    suite = open_suite(config, corpus.held_out, corpus.sets, known, shape.vocab_size, world)
     if device.type == "cpu":
         keep_freed_host_memory()
     engine = assemble(config, policy, world, build_parts(config, policy, world))
@@ -82,4 +88,4 @@ def set_up(
         )
         saver.attach(lambda: {f"source/{name}": content for name, content in kept.items()})
         resources.callback(saver.close)
-    return start, engine, corpus, loader, saver
+    return start, engine, corpus, suite, loader, saver

@@ -100,13 +100,17 @@ class Stopper:
         now = time.time()
         self._longest, self._last = max(self._longest, now - (self._last or now)), now
 
-    def reason(self, save_seconds: float) -> Reason:
-        """Return this rank's reason to stop, given how long a save takes."""
+    def reason(self, save_seconds: float, *, at_once: bool = False) -> Reason:
+        """Return this rank's reason to stop, given how long a save takes.
+
+        `at_once` says that the stop would wait for no further step.
+        """
         # torchrun dies of SIGUSR1 without passing it on.
         if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _PARENT:
             return Reason.LAUNCHER_GONE
         if self._signalled:
             return Reason.SIGNAL
         # A save may have to wait for the one before it.
-        needed = self._steps_to_stop * self._longest + 2 * save_seconds + EXIT_SECONDS
+        steps = 0 if at_once else self._steps_to_stop
+        needed = steps * self._longest + 2 * save_seconds + EXIT_SECONDS
         return Reason.TIME_LIMIT if time.time() + needed > self._deadline else Reason.NONE

@@ -1,0 +1,102 @@
+"""Validation gives the same numbers in every layout, changes nothing, and gives way to a stop."""
+
+import functools
+
+import numpy as np
+import pytest
+from eval_jobs import (
+    data_flags,
+    in_layouts,
+    stopped_within_validation,
+    together,
+    with_and_without_tasks,
+)
+from flags import supported
+
+from titanlite.parallel.spawn import run_ranks
+
+QUICK = ["fsdp", "tp", "cp", "pp interleaved", "tp tensorwise gather8 head8"]
+SLOW = {
+    2: ["ddp", "pp", "fsdp offload", "pp zbv", "tp compile", "fsdp rowwise compile full"],
+    3: ["fsdp"],
+    4: ["ddp", "pp tp", "cp tp", "pp interleaved", "pp cp tensorwise"],
+}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    return folder, data_flags(folder)
+
+
+@pytest.fixture(scope="module")
+def alone(job):
+    folder, flags = job
+    return functools.cache(lambda names: in_layouts(folder / f"1{names}", flags, [names])[0])
+
+
+@pytest.fixture(scope="module")
+def two_ranks(job):
+    folder, flags = job
+    jobs = (
+        (in_layouts, folder, flags, QUICK),
+        (with_and_without_tasks, folder, flags, "fsdp tensorwise gather8"),
+        (stopped_within_validation, folder, flags, "pp", 1),
+    )
+    return run_ranks(2, together, *jobs)
+
+
+def check(names, found, expected):
+    (row, scores, greedy), (reference, reference_scores, reference_greedy) = found, expected
+    np.testing.assert_allclose(scores, reference_scores, rtol=1e-6, err_msg=names)
+    assert (greedy == reference_greedy).all()
+    # The sets are scored by the training model, in float8 if that is on. The tasks never are.
+    float8 = "tensorwise" in names or "rowwise" in names
+    assert row == pytest.approx(reference, rel=2e-2 if float8 else 1e-5), names
+
+
+@pytest.mark.xdist_group("evaluation")
+def test_every_layout_gives_the_numbers_of_one_process(two_ranks, alone):
+    for results, _, _ in two_ranks:
+        for names, found in zip(QUICK, results, strict=True):
+            check(names, found, alone(""))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", SLOW)
+def test_so_do_the_other_layouts(job, alone, size):
+    (folder, flags), layouts = job, supported(SLOW[size])
+    for results in run_ranks(size, in_layouts, folder / f"slow{size}", flags, layouts):
+        for names, found in zip(layouts, results, strict=True):
+            check(names, found, alone(""))
+
+
+@pytest.mark.slow
+def test_so_does_a_users_own_block(job, alone):
+    (folder, flags), layouts = job, ["tp lab", "pp lab", "fsdp sometimes"]
+    for results in run_ranks(2, in_layouts, folder / "own", flags, layouts):
+        for names, found in zip(layouts, results, strict=True):
+            check(names, found, alone(names.split()[1]))
+
+
+@pytest.mark.xdist_group("evaluation")
+def test_tasks_change_no_bit_of_a_sharded_float8_run(two_ranks):
+    for _, (with_tasks, without), _ in two_ranks:
+        assert with_tasks == without
+
+
+@pytest.mark.parametrize(
+    "names", ["compile", pytest.param("compile bf16 tensorwise head8", marks=pytest.mark.slow)]
+)
+def test_tasks_compile_nothing_and_change_no_bit(job, names):
+    with_tasks, without = with_and_without_tasks(*job, names)
+    assert with_tasks == without and without[-1] > 0
+
+
+@pytest.mark.xdist_group("evaluation")
+def test_a_signal_to_one_rank_cuts_a_validation_short_and_the_next_launch_does_it(two_ranks):
+    for *_, (before, whole, first, second) in two_ranks:
+        assert 2 <= before <= 6 < whole
+        assert [(row["step"], "val_loss" in row) for row in first] == [(1, False), (2, False)]
+        assert [row["loss"] for row in second[:2]] == [row["loss"] for row in first]
+        assert [row["step"] for row in second if "task/quiz/acc" in row] == [2, 3]
