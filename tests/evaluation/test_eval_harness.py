@@ -116,8 +116,7 @@ def test_a_run_scores_a_task_as_it_scores_the_same_file_and_keeps_its_random_sta
     expected = random.random(), np.random.rand(), torch.rand(1)
     random.seed(5), np.random.seed(5), torch.manual_seed(5)
     more = "--optimizer.lr 0.03 --validation.seq_len 16 --job.dump_folder", tmp_path / "run"
-    with recording():
-        trainer = trained(tiny(*data_flags(tmp_path), *flags, *more))
+    trainer = trained(tiny(*data_flags(tmp_path), *flags, *more))
     assert (random.random(), np.random.rand(), torch.rand(1)) == expected
     first, last = (row for row in trainer.records.rows() if "val_loss" in row)
     for row in (first, last):

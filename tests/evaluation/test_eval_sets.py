@@ -1,15 +1,16 @@
 """Named validation sets, and the bytes that bits per byte divides by."""
 
 import base64
+import io
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
 from eval_jobs import jsonl, sets, trained
 from harness import tiny, token_file
+from sentencepiece import SentencePieceTrainer
 
 from titanlite.cli import main
 from titanlite.data import load_tokenizer, make_batch
@@ -17,7 +18,6 @@ from titanlite.data.packing import pack
 from titanlite.errors import ConfigError
 from titanlite.evaluation.token_bytes import count_bytes
 
-PIECES = Path(__file__).parents[1] / "huggingface/format_1/pieces"
 TEXTS = ["It's the naïve café,  in 東京 🙂\n\treturn None\r\n", "a", "東", "def main(): pass ▂"]
 
 
@@ -37,8 +37,24 @@ def tiktoken(folder):
 
 
 def sentencepiece(folder):
-    (folder / "tokenizer.model").write_bytes((PIECES / "tokenizer.model").read_bytes())
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat in the café", "a pass"]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=280,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
     return folder / "tokenizer.model"
+
+
+def converted(folder):
+    sentencepiece(folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return folder
 
 
 TOKENIZERS = {
@@ -47,7 +63,7 @@ TOKENIZERS = {
     "byte-level BPE that adds a space": lambda folder: byte_level(folder, add_prefix_space=True),
     "tiktoken": tiktoken,
     "SentencePiece": sentencepiece,
-    "SentencePiece as transformers converts it": lambda folder: PIECES,
+    "SentencePiece as transformers converts it": converted,
 }
 
 

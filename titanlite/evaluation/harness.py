@@ -111,8 +111,6 @@ class Harness:
         model, limit = _Model(self._tokenizer, self._length), self._settings.task_limit
 
         def run() -> dict[str, float]:
-            for request in (each for task in tasks.values() for each in task.instances or ()):
-                request.resps, request.filtered_resps = [], {}
             results = evaluate(model, loaded, limit, bootstrap_iters=0, log_samples=False)
             return dict(_metrics(results["results"]))
 
@@ -123,6 +121,8 @@ class Harness:
 
         def metrics(log_probabilities: np.ndarray, greedy: np.ndarray) -> dict[str, float]:
             model.scores = log_probabilities, greedy
+            for request in (each for task in tasks.values() for each in task.instances):
+                request.resps, request.filtered_resps = [], {}
             try:
                 with _isolated():
                     return run()

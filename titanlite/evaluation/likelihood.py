@@ -146,7 +146,7 @@ def _gathering_stage(engine: Engine, layers: range) -> Decoder:
         values: dict[str, nn.Parameter] = {}
         for path in chosen:
             if (name := paths[path]) not in values:
-                value = whole(shards[name].to(engine.world.device, dtype))
+                value = whole(shards[name].to(engine.world.device, engine.forward_dtype(name)))
                 values[name] = nn.Parameter(value.detach(), requires_grad=False)
             module, _dot, key = path.rpartition(".")
             setattr(stage.get_submodule(module), key, values[name])
