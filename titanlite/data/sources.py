@@ -53,13 +53,11 @@ def validation_sets(config: Config) -> dict[str, Source]:
             "[[validation.sets]]."
         )
     column = validation.text_column or config.data.text_column
-    return {
-        each.name: _expand(
-            Source(**each.model_dump(exclude={"name"}) | {"path": _held_out_name(each.path)}),
-            *(None, "validation", column),
-        )
-        for each in validation.sets
-    }
+    sets = {}
+    for each in validation.sets:
+        keys = each.model_dump(exclude={"name"}) | {"path": _held_out_name(each.path)}
+        sets[each.name] = _expand(Source.model_validate(keys), None, "validation", column)
+    return sets
 
 
 def has_unnamed_validation(config: Config) -> bool:

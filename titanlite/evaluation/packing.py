@@ -97,12 +97,13 @@ def _stacked(rows: list[_Row]) -> Pass:
     width = len(rows[0])
     ids, positions = np.zeros((2, len(rows), width), np.int32)
     ends = np.full_like(ids, width)
-    wanted = []
+    wanted: list[np.ndarray] = []
     for index, row in enumerate(rows):
         for array, values in ((ids, row.ids), (positions, row.positions), (ends, row.ends)):
             array[index, : len(row)] = values
         for number, places, labels in row.scored:
-            wanted.append([np.add(places, index * width), labels, np.full(len(labels), number)])
+            numbers = np.full(len(labels), number)
+            wanted.append(np.stack([np.add(places, index * width), labels, numbers]))
     table = np.concatenate(wanted, axis=1)
     # Choices that begin alike need the same predictions.
     (places, labels), indices = np.unique(table[:2], axis=1, return_inverse=True)

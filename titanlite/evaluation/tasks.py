@@ -53,7 +53,8 @@ class Tasks:
         return self._ranks.on_first(lambda: self._metrics(*scores))
 
     def _metrics(self, log_probabilities: np.ndarray, greedy: np.ndarray) -> dict[str, float]:
-        metrics, start = {}, 0
+        metrics: dict[str, float] = {}
+        start = 0
         for task in self._tasks:
             own = slice(start, start := start + len(task.queries))
             values = task.metrics(log_probabilities[own], greedy[own])
