@@ -9,14 +9,15 @@ from titanlite.models import Block, Context, Decoder, RMSNorm
 class SandwichBlock(Block):
     """It normalizes what each half adds to the residual stream, too."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: Shape, index: int | None = None) -> None:
+        super().__init__(shape, index)
         self.after_attention = RMSNorm(shape.dim, shape.norm_eps)
         self.after_ffn = RMSNorm(shape.dim, shape.norm_eps)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         x = x + self.after_attention(self.attention(self.attention_norm(x), context))
-        return x + self.after_ffn(self.feed_forward(self.ffn_norm(x)))
+        fed, losses = self.feed(self.ffn_norm(x), context)  # experts have a balancing loss
+        return x + self.after_ffn(fed), losses
 
 
 def scale_embeddings(model: Decoder) -> None:

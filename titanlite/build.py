@@ -85,7 +85,7 @@ class Engine:
         """Update the weights from the gradients that `runner.train` left."""
         result = self.optimizer.step(step, lr, share)
         self._refresh_scales()
-        return result
+        return result._replace(expert_loads=self.runner.expert_loads)
 
     def weights_changed(self) -> None:
         self.runner.copies.outdate()
@@ -243,6 +243,8 @@ def _announce(config: Config, policy: Policy) -> None:
     if policy.float8 is None:
         return
     logger.info("%s", policy.float8)
+    if policy.shape.n_experts:
+        logger.info("Float8 does not cover the experts, which compute in %s.", policy.dtype)
     if policy.float8.emulated or not policy.machine.gpu:
         logger.info("Float8 matmuls are emulated: the same rounding, without the speed.")
     if not policy.compile_blocks:

@@ -64,7 +64,7 @@ class Weight:
 
     def active(self, shape: Shape) -> int:
         """Count the elements that one token uses."""
-        if self.role.experts:
+        if self.role.experts and shape.n_experts:
             return self.numel // shape.n_experts * shape.experts_per_token
         return self.numel
 

@@ -278,6 +278,17 @@ def expert_problems(shape: Shape) -> Iterator[str]:
         yield "model.dense_layers has every layer, so none has experts. Remove one from it."
 
 
+def width_problems(shape: Shape, dtype: str) -> Iterator[str]:
+    """Yield each width that the experts' matmul refuses: a row must be a multiple of 16 bytes."""
+    unit = 4 if dtype == "float32" else 8
+    for key in ("dim", "expert_dim") if shape.n_experts else ():
+        if (width := getattr(shape, key)) % unit:
+            yield (
+                f"model.{key} = {width} is not a multiple of {unit}, which the experts' grouped "
+                f"matmul needs in {dtype}. Use {width + -width % unit}."
+            )
+
+
 def needs_experts(key: str) -> str:
     return f"{key} is for a model with experts. Set model.n_experts, or remove the key."
 

@@ -20,6 +20,7 @@ ALIASES = {
     "attention.out": ("attention.wo",),
     "feed_forward.gate_up": ("feed_forward.w1", "feed_forward.w3"),
     "feed_forward.down": ("feed_forward.w2",),
+    "feed_forward.router": ("moe.router.gate",),
 }
 
 
@@ -131,6 +132,8 @@ def _resolve(
 
 def _why_not(weight: Weight, tensor_degree: int, judged_for: str | None) -> str | None:
     rows, columns = weight.split_size(tensor_degree)
+    if weight.role.float32:
+        return "it stays in float32"
     if not weight.role.float8:
         return "its role or its own forward rules float8 out"
     if rows % 16 or columns % 16:

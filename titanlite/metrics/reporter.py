@@ -17,6 +17,7 @@ from titanlite.config import Config
 from titanlite.config.devices import find_device
 from titanlite.errors import RunError
 from titanlite.log import logger
+from titanlite.metrics.experts import BY_LAYER, load_metrics
 from titanlite.metrics.memory import read_memory
 from titanlite.metrics.records import Records
 from titanlite.metrics.sinks import TAGS, Row
@@ -123,6 +124,8 @@ class Reporter:
             **throughput(tokens / self.world.size / elapsed, self.flops_per_token, self.peak),
             "memory_gib": memory["memory/max_reserved(GiB)"],
         }
+        if result.expert_loads is not None:
+            metrics |= load_metrics(self.world.sum(result.expert_loads.clone()).tolist())
         details = {
             "loss_metrics/global_max_loss": worst_loss,
             "time_metrics/end_to_end(s)": elapsed / steps,
@@ -164,7 +167,8 @@ def _joined(metrics: Row, added: Row) -> Row:
 
 
 def _other_fields(metrics: Row) -> list[str]:
-    return [f"{name}: {value:.5g}" for name, value in metrics.items() if name not in _STANDARD]
+    shown = (name for name in metrics if name not in _STANDARD and not name.startswith(BY_LAYER))
+    return [f"{name}: {metrics[name]:.5g}" for name in shown]
 
 
 def named_scores(metrics: Row) -> list[list[str]]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from titanlite.config import Shape
 from titanlite.config.roles import BALANCE_LOSS, table_role
+from titanlite.config.shapes import width_problems
 from titanlite.errors import ConfigError
 from titanlite.models.attention import Attention
 from titanlite.models.balancing import LOAD, Balancing, TokenSlice
@@ -35,10 +36,14 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Any:
         x = x + self.attention(self.attention_norm(x), context)
-        if not isinstance(self.feed_forward, Mixture):
-            return x + self.feed_forward(self.ffn_norm(x))
-        mixed, losses = self.feed_forward(self.ffn_norm(x), context)
-        return x + mixed, losses
+        fed, losses = self.feed(self.ffn_norm(x), context)
+        return (x + fed, losses) if isinstance(self.feed_forward, Mixture) else x + fed
+
+    def feed(self, x: Tensor, context: Context) -> tuple[Tensor, Losses]:
+        """Run `feed_forward`, dense or sparse. `forward` must return the losses that this gives."""
+        if isinstance(self.feed_forward, Mixture):
+            return self.feed_forward(x, context)
+        return self.feed_forward(x), {}
 
     def initial_value(self, name: str, default: Tensor) -> Tensor:
         """Return the whole initial tensor of a parameter. `name` is relative to the block."""
@@ -58,6 +63,8 @@ class Decoder(nn.Module):
         block: type[Block] = Block,
     ) -> None:
         super().__init__()
+        if problems := list(width_problems(shape, str(dtype).removeprefix("torch."))):
+            raise ConfigError(*problems)
         self.shape, self.compute_dtype, self.document_masking = shape, dtype, document_masking
         layers = range(shape.n_layers) if layers is None else layers
         first, last = layers.start == 0, layers.stop == shape.n_layers
@@ -136,9 +143,9 @@ class Decoder(nn.Module):
         extra = None
         for index, block in self.layers.items():
             x = block(x, context)
-            if not isinstance(x, tuple):
-                continue
-            x, losses = x
+            x, losses = x if isinstance(x, tuple) else (x, {})
+            if context.balancing and LOAD not in losses:
+                _refuse_unbalanced(block)
             for name, values in losses.items() if torch.is_grad_enabled() else ():
                 if name == LOAD:
                     self.expert_loads[int(index)] = self.expert_loads.get(int(index), 0) + values
@@ -167,11 +174,24 @@ def _build_block(kind: type[Block], shape: Shape, index: int) -> Block:
         )
     else:
         block = kind(shape)
+    if index in shape.dense_layers and isinstance(block.feed_forward, Mixture):
+        raise ConfigError(
+            f"model.dense_layers has {index}, and model.block gives that layer experts. Have its "
+            "constructor take (shape, index), and pass both on to Block's."
+        )
     # It is set here, so that a block that is not told its index has the model's windows too.
     for layer in block.modules() if index in shape.windowed_layers else ():
         if isinstance(layer, Attention) and layer.window is None:
             layer.window = shape.sliding_window
     return block
+
+
+def _refuse_unbalanced(block: nn.Module) -> None:
+    if any(isinstance(each, Mixture) for each in block.modules()):
+        raise ConfigError(
+            "model.block did not return the losses of its mixture of experts, so nothing would "
+            "balance them. Write `y, losses = self.feed(x, context)`, and `return x + y, losses`."
+        )
 
 
 def _check_loss(block: Any, name: str, values: Tensor, tokens: int) -> None:

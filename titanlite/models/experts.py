@@ -1,12 +1,12 @@
 """A block's experts: gated feed-forward layers, which all run in two grouped matmuls."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.config import Shape
 from titanlite.config.roles import expert_roles
 from titanlite.models.feed_forward import swiglu
+from titanlite.shims.grouped import grouped_mm
 
 
 class Experts(nn.Module):
@@ -24,12 +24,11 @@ class Experts(nn.Module):
         `rows` is sorted by expert, and `counts` says how many rows each expert has.
         """
         ends = counts.cumsum(0, dtype=torch.int32)
-        hidden = swiglu(grouped_linear(rows, self.gate_up, ends), self.width)
+        hidden = swiglu(self.project("gate_up", rows, ends), self.width)
         # Scaling here, and not after `down`, spares backward from keeping the wider outputs.
         hidden = (hidden * weights[:, None]).to(rows.dtype)
-        return grouped_linear(hidden, self.down, ends)
+        return self.project("down", hidden, ends)
 
-
-def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    """Apply each [outputs, inputs] matrix of a stack to its run of rows."""
-    return F.grouped_mm(rows, stack.to(rows.dtype).mT, offs=ends)
+    def project(self, stack: str, rows: Tensor, ends: Tensor) -> Tensor:
+        """Apply each [outputs, inputs] matrix of the named stack to its run of rows."""
+        return grouped_mm(rows, getattr(self, stack).to(rows.dtype).mT, ends)

@@ -13,6 +13,7 @@ from titanlite.models.decoder import Decoder
 from titanlite.models.experts import Experts
 from titanlite.models.head import Head
 from titanlite.models.layers import is_plain_embedding
+from titanlite.models.mixture import Mixture
 
 _TORCHS_ATTRIBUTES = vars(nn.Module()).keys()
 
@@ -31,6 +32,8 @@ def refuse_untrainable(model: Decoder) -> None:
         _refuse_sharing(model, own_names)
     for path, module in model.named_modules():
         _refuse_hidden_tensors(path, module, names)
+        if isinstance(module, Mixture):
+            _refuse_other_routing(path, module, model)
     for index, block in model.layers.items():
         if "forward" in vars(block):  # checkpointing and compile would replace it
             raise ConfigError(
@@ -57,6 +60,16 @@ def _refuse_sharing(model: Decoder, names: list[str]) -> None:
             f"{names[0]} and {names[1]} are one parameter, which would be trained as two. Share a "
             "whole layer within a block, or set model.tie_embeddings."
         )
+
+
+def _refuse_other_routing(path: str, mixture: Mixture, model: Decoder) -> None:
+    """Balancing, sharding and the count of active parameters all read the model's own keys."""
+    for key, own in (("n_experts", mixture.n_experts), ("experts_per_token", mixture.per_token)):
+        if own != getattr(model.shape, key):
+            raise ConfigError(
+                f"{path} is a Mixture with {key} = {own}, and model.{key} is "
+                f"{getattr(model.shape, key)}. Set that key, and build it from the model's shape."
+            )
 
 
 def _refuse_hidden_tensors(path: str, module: nn.Module, known: Collection[Tensor]) -> None:

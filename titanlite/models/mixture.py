@@ -22,6 +22,8 @@ class Mixture(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
+        if not shape.n_experts:
+            raise ConfigError("model.block builds a Mixture, which needs model.n_experts. Set it.")
         self.n_experts, self.per_token = shape.n_experts, shape.experts_per_token
         self.renormalize = shape.renormalize_top_k
         self.forced_routing = False  # tokens go to the experts in turn, for measuring speed
@@ -35,7 +37,7 @@ class Mixture(nn.Module):
         if context is None:
             raise ConfigError(
                 "model.block calls a mixture of experts as it would a dense layer. Write `y, "
-                "losses = self.feed_forward(x, context)`, and return the losses with the output."
+                "losses = self.feed(x, context)`, and `return x + y, losses`."
             )
         probabilities = self.router(x.float()).softmax(1)
         chosen = self._choose(probabilities.detach())

@@ -2,7 +2,8 @@
 
 Orthogonalizing needs a whole matrix. Matrices are dealt out to the ranks that shard them, in
 rounds: one all-to-all brings each owner its matrices, and one returns the results. So within a
-replica, no rank repeats another's work.
+replica, no rank repeats another's work. A stack of experts needs no exchange, because a rank holds
+whole experts. Its matrices are orthogonalized in batches.
 """
 
 import math
@@ -26,15 +27,17 @@ Runs = tuple[int, ...]
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Run Newton-Schulz iterations on a matrix whose norm is at most 1.
+    """Run Newton-Schulz iterations on a matrix whose norm is at most 1, or on a stack of them.
 
     The result has the root mean square of a typical AdamW update (0.2), so the two share a rate.
     """
-    tall, (a, b, c) = x.shape[0] > x.shape[1], QUINTIC
-    for scale in (1, 1, 1, 1, 0.2 * math.sqrt(max(x.shape))):
-        gram = x.T @ x if tall else x @ x.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b * scale, alpha=c * scale)
-        polynomial.diagonal().add_(a * scale)  # cheaper than adding a multiple of x afterwards
+    tall, (a, b, c) = x.shape[-2] > x.shape[-1], QUINTIC
+    add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
+    for scale in (1, 1, 1, 1, 0.2 * math.sqrt(max(x.shape[-2:]))):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = add_product(gram, gram, gram, beta=b * scale, alpha=c * scale)
+        # This is cheaper than adding a multiple of x afterwards.
+        polynomial.diagonal(dim1=-2, dim2=-1).add_(a * scale)
         x = x @ polynomial if tall else polynomial @ x
     return x
 
@@ -64,6 +67,15 @@ def _normalized(whole: Tensor, squares: Tensor, runs: Runs) -> list[Tensor]:
     return [each / norm for each, norm in zip(split_runs(whole, runs), norms, strict=True)]
 
 
+def _normalized_by_expert(rows: Tensor, squares: Tensor, runs: Runs, experts: int) -> list[Tensor]:
+    """Do the same for the rows of several experts, and return a stack for each logical matrix."""
+    sums = [each.view(experts, -1).sum(1) for each in split_runs(squares, runs)]
+    return [
+        (each.unflatten(0, (experts, -1)) / total.sqrt().clamp(min=1e-12).view(-1, 1, 1)).to(each)
+        for each, total in zip(split_runs(rows, runs), sums, strict=True)
+    ]
+
+
 def _apply(
     weight: Tensor, copy: Tensor | None, updates: list[Tensor], runs: Runs, scalars: Tensor
 ) -> None:
@@ -86,7 +98,9 @@ class Muon:
         self.ranks = self.shards * self.columns
         self.rank = world.rank % self.ranks
         self.group = world.weight_group() if self.ranks > 1 else None
-        self.rounds = _deal(matrices, self.ranks)
+        self.stacks = [each for each in matrices if each.declared.role.experts]
+        single = [each for each in matrices if not each.declared.role.experts]
+        self.rounds = _deal(single, self.ranks)
 
     def state(self) -> dict[str, Tensor]:
         return {f"{name}.momentum": each for name, each in self.momenta.items()}
@@ -96,15 +110,20 @@ class Muon:
         before = torch.stack([beta, step.divisor, step.skip])
         after: dict[tuple[float, float], Tensor] = {}  # by the group's rate and decay
 
-        def apply(each: Trainable, updates: list[Tensor], runs: Runs) -> None:
+        def rates(each: Trainable) -> Tensor:
             key = (step.lr * each.declared.lr_scale, each.declared.weight_decay)
             if key not in after:
                 after[key] = torch.stack([*(step.skip.new_full((), x) for x in key), step.skip])
+            return after[key]
+
+        def apply(each: Trainable, updates: list[Tensor], runs: Runs) -> None:
             buffer = each.copy.buffer if each.copy else None
-            self.fuse(_apply)(each.weight, buffer, updates, runs, after[key])
+            self.fuse(_apply)(each.weight, buffer, updates, runs, rates(each))
             if each.copy:
                 each.copy.updated(None)
 
+        for each in self.stacks:
+            self._update_stack(each, before, rates(each))
         for owners in self.rounds:
             if self.ranks == 1 and all(each.weight.device == self.device for each in owners[0]):
                 for each in owners[0]:
@@ -117,6 +136,27 @@ class Muon:
                 continue
             for each, update in self._orthogonalize_shards(owners, before):
                 apply(each, [update.to(each.weight.device)], ())
+
+    def _update_stack(self, stack: Trainable, before: Tensor, after: Tensor) -> None:
+        """Update this rank's experts, as many at a time as fit in a round."""
+        runs, buffer = stack.declared.role.matrices, stack.copy.buffer if stack.copy else None
+        tensors = stack.weight, stack.gradient, local(self.momenta[stack.name]), buffer
+        held = len(stack.weight)
+        batch = max(1, MUON_ROUND // math.prod(stack.declared.size[1:]))
+        for first in range(0, held, batch):
+            # Without detach, the compiler would see views of the stack, and copy all of it.
+            rows: list[Any] = [
+                x if x is None else x[first : first + batch].flatten(0, 1).detach() for x in tensors
+            ]
+            weight, gradient, momentum, copy = rows
+            found = self.fuse(_direction_and_squares)(gradient, momentum, before, self.dtype)
+            direction, squares = (each.to(self.device) for each in found)
+            experts = min(batch, held - first)
+            logical = self.fuse(_normalized_by_expert)(direction, squares, runs, experts)
+            updates = [orthogonalize(each).flatten(0, 1).to(weight.device) for each in logical]
+            self.fuse(_apply)(weight, copy, updates, runs, after)
+        if stack.copy:
+            stack.copy.updated(None)
 
     def _orthogonalize_shards(
         self, owners: list[list[Trainable]], scalars: Tensor

@@ -25,6 +25,7 @@ class StepResult(NamedTuple):
     grad_norm: Tensor  # before clipping
     local_loss: Tensor
     extras: Mapping[str, Tensor] = {}  # the extra losses, as means over the tokens
+    expert_loads: Tensor | None = None  # [layers, experts]: how many of this rank's tokens each got
 
 
 class Optimizer:

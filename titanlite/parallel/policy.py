@@ -15,6 +15,7 @@ from titanlite.config import Config, Shape
 from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.config.groups import apply_groups
 from titanlite.config.roles import SPLIT_DIMS, Inventory
+from titanlite.config.shapes import width_problems
 from titanlite.errors import ConfigError
 from titanlite.float8.recipe import Recipe, resolve_recipe
 from titanlite.parallel.layout import Layout, stage_layers, stage_ranks
@@ -111,6 +112,7 @@ def resolve_policy(
     dtype, sharding = compute_dtype_name(config, gpu=machine.gpu), _sharding(config, layout)
     if problems := [
         *_machine_problems(config, inventory, machine, dtype, conversations),
+        *width_problems(shape, dtype),
         *_expert_problems(shape, inventory, layout),
         *_model_problems(inventory, layout.tensor, layout.pipeline > 1),
     ]:

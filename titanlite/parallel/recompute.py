@@ -2,12 +2,16 @@
 
 Selective checkpointing keeps the results of attention, of collectives and of matmuls, and
 recomputes the rest. A linear layer whose role says so has its matmul recomputed too.
+
+Every mode keeps a router's choice of experts. Recomputed scores may round differently, and a
+different choice would give the gradient of another forward pass.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import traceback
 from torch.utils.checkpoint import (
@@ -18,26 +22,39 @@ from torch.utils.checkpoint import (
 
 from titanlite.config.roles import Role
 from titanlite.models import Block, Context, Decoder
+from titanlite.models.experts import Experts
 from titanlite.parallel.policy import Policy
 from titanlite.shims.compiler import COSTLY_OPS, MATMULS
+from titanlite.shims.grouped import GROUPED_MATMULS
 
 BlockForward = Callable[[Block, Tensor, Context], Any]
 _MARK = "recomputed_by_titanlite"
+_ALWAYS_KEPT = {torch.ops.aten.topk.default}
+_COSTLY = COSTLY_OPS | _ALWAYS_KEPT
+_MATMULS = MATMULS | GROUPED_MATMULS
 
 
 def block_forwards(policy: Policy) -> list[BlockForward]:
     """Return a forward for each block. Those that recompute alike share one, and so one graph."""
-    forwards = {"none": _plain, "op": _selective, "lean": _selective, "full": _full}
+    full = _full_but_routing if policy.shape.n_experts else _full
+    forwards = {"none": _plain, "op": _selective, "lean": _selective, "full": full}
     return [forwards[mode] for mode in policy.recompute]
 
 
 def mark_recomputed_layers(model: Decoder, policy: Policy) -> None:
-    """Mark the matmuls of the linear layers whose outputs selective checkpointing does not keep."""
-    for name, layer in model.named_modules():
-        if weight := policy.inventory.block_linears.get(name):
-            mode = policy.recompute[int(name.split(".")[1])]
-            if mode in ("op", "lean") and not _is_kept(weight.role, mode, policy.layout.tensor):
-                kind: Any = type(layer)
+    """Mark the matmuls whose outputs selective checkpointing does not keep."""
+    weights, degree = policy.inventory.weights, policy.layout.tensor
+    for index, block in model.layers.items():
+        if (mode := policy.recompute[int(index)]) not in ("op", "lean"):
+            continue
+        for name, layer in block.named_modules(prefix=f"layers.{index}"):
+            kind: Any = type(layer)
+            if isinstance(layer, Experts):
+                own = (key for key, _ in layer.named_parameters(recurse=False))
+                stacks = [x for x in own if not _is_kept(weights[f"{name}.{x}"].role, mode, degree)]
+                layer.__class__ = _marking_stacks(kind, tuple(stacks))
+            weight = policy.inventory.block_linears.get(name)
+            if weight and not _is_kept(weight.role, mode, degree):
                 layer.__class__ = _marking(kind)
 
 
@@ -57,13 +74,27 @@ def _marking(kind: type[nn.Module]) -> type:
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
+@functools.cache
+def _marking_stacks(kind: type[Experts], stacks: tuple[str, ...]) -> type:
+    def project(experts: Experts, stack: str, rows: Tensor, ends: Tensor) -> Tensor:
+        with traceback.annotate({_MARK: True} if stack in stacks else {}):
+            return kind.project(experts, stack, rows, ends)
+
+    return type(kind.__name__, (kind,), {"project": project})
+
+
 def _choose(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     marked = _MARK in traceback.get_current_meta().get("custom", ())
-    kept = op in COSTLY_OPS or (op in MATMULS and not marked)
+    kept = op in _COSTLY or (op in _MATMULS and not marked)
     return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
+def _choose_routing(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if op in _ALWAYS_KEPT else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 _contexts = functools.partial(create_selective_checkpoint_contexts, _choose)
+_routing_contexts = functools.partial(create_selective_checkpoint_contexts, _choose_routing)
 
 
 def _plain(block: Block, x: Tensor, context: Context) -> Any:
@@ -78,3 +109,9 @@ def _selective(block: Block, x: Tensor, context: Context) -> Any:
 
 def _full(block: Block, x: Tensor, context: Context) -> Any:
     return checkpoint(lambda x: _plain(block, x, context), x, use_reentrant=False)
+
+
+def _full_but_routing(block: Block, x: Tensor, context: Context) -> Any:
+    return checkpoint(
+        lambda x: _plain(block, x, context), x, use_reentrant=False, context_fn=_routing_contexts
+    )

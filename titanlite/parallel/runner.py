@@ -35,6 +35,7 @@ class Runner:
         self.parts, self.policy, self.world, self.copies = parts, policy, world, copies
         # Every tensor-parallel rank computes the whole loss, and one of them counts it.
         self.reports = world.tensor_rank == 0 and any(part.head is not None for part in parts)
+        self.expert_loads: Tensor | None = None  # of the last step, as `StepResult` describes
 
     def train(self, batch: Batch) -> Tensor:
         """Add the gradients of the summed loss to the parameters, and return the share."""
@@ -44,6 +45,8 @@ class Runner:
             for index, each in enumerate(passes, 1):
                 inputs = self._inputs(each, layout.microbatch)
                 losses += self._forward_backward(inputs, last=index == len(passes))
+        if self.policy.shape.n_experts:
+            self.expert_loads = self._take_expert_loads()
         labels = self._mine(tokens[1], layout.microbatch)
         return self._share(losses, labels, self._take_extra_losses())
 
@@ -101,6 +104,14 @@ class Runner:
             # A block's losses are of its own tokens, and the head's z-loss is of them all.
             totals.append(self._sum(found if self.reports or name != "z_loss" else []))
         return totals
+
+    def _take_expert_loads(self) -> Tensor:
+        shape, found = self.policy.shape, {}
+        for part in self.parts:
+            found |= part.expert_loads
+            part.expert_loads.clear()
+        none = torch.zeros(shape.n_experts, dtype=torch.int64, device=self.world.device)
+        return torch.stack([found.get(layer, none) for layer in range(shape.n_layers)])
 
     def _share(self, losses: list[Tensor], labels: Tensor, extras: list[Tensor]) -> Tensor:
         if not self.reports:
