@@ -60,7 +60,8 @@ def install_peer(folder: Path, wheels: Path | None) -> str:
 def measure(table: Table, pythons: dict[str, str], rounds: int) -> list[Round]:
     """Run each of the table's settings in each trainer, with its interpreter from `pythons`."""
     runs = [(trainer, setting) for setting in table.settings for trainer in table.trainers]
-    together = table.first.device == "cpu" and table.first.ranks == 1 and table.with_peer
+    compared = table.with_peer or table.baseline is not None
+    together = table.first.device == "cpu" and table.first.ranks == 1 and compared
     results: list[Round] = []
     for _ in range(rounds):
         found: Round = {}
@@ -68,7 +69,8 @@ def measure(table: Table, pythons: dict[str, str], rounds: int) -> list[Round]:
             found |= _run_in_turns({each: table.settings[each[1]] for each in group}, pythons)
         results.append(found)
         runs = [each for each in reversed(runs) if each in found]  # neither always goes first
-    if len(sizes := {each.parameters for found in results for each in found.values()}) > 1:
+    sizes = {each.parameters for found in results for each in found.values()}
+    if len(sizes) > 1 and not table.baseline:
         sys.exit(f"The trainers built different models, with {sizes} parameters.")
     return results
 
@@ -127,6 +129,8 @@ def print_rows(name: str, table: Table, rounds: list[Round]) -> None:
                 speeds.append("-")
                 peaks.append("out of memory")
         speed_up = _speed_up(rounds, [setting])
+        if table.baseline and setting != table.baseline:
+            speed_up = _over_baseline(rounds, setting, table.baseline)
         print_row(f"`{name}:{setting}`", speed_up, " / ".join(speeds), " / ".join(peaks))
     if table.with_peer and len(table.settings) > 1:
         print_row(f"`{name}`, each at its best", _speed_up(rounds, table.settings), "", "")
@@ -142,6 +146,15 @@ def _speed_up(rounds: list[Round], settings: Collection[str]) -> str:
                 best[trainer] = max(best.get(trainer, 0), each.tokens_per_second)
         if len(best) == len(TRAINERS):
             ratios.append(best["ours"] / best["peer"])
+    return _summary(ratios)
+
+
+def _over_baseline(rounds: list[Round], setting: str, baseline: str) -> str:
+    pairs = [(each.get(("ours", setting)), each.get(("ours", baseline))) for each in rounds]
+    return _summary([a.tokens_per_second / b.tokens_per_second for a, b in pairs if a and b])
+
+
+def _summary(ratios: list[float]) -> str:
     if not ratios:
         return ""
     return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"

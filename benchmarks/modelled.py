@@ -54,7 +54,8 @@ def report(tables: dict[str, Table], rerun: Collection[str], listed_kernels: int
                 run = (trainer, work.for_trainer(trainer))
                 steps[trainer] = _step(stand_in, *run, again=trainer in rerun and run not in fresh)
                 fresh.add(run)
-            _print_comparison(label, work, steps)
+            baseline = rows.get(f"{name}:{table.baseline}", {}) if setting != table.baseline else {}
+            _print_comparison(label, work, steps, baseline.get("ours"))
     for label, steps in rows.items():
         for trainer, step in steps.items():
             if step and (muon := [each for each in step.kernels if "muon" in each.callers]):
@@ -82,15 +83,17 @@ def _step(stand_in: StandIn, trainer: str, work: Work, *, again: bool) -> Step |
     return Step([Kernel(**each) for each in result.pop("kernels")], **result, file=file)
 
 
-def _print_comparison(label: str, work: Work, steps: dict[str, Step | None]) -> None:
+def _print_comparison(
+    label: str, work: Work, steps: dict[str, Step | None], baseline: Step | None
+) -> None:
     ours, peer = steps["ours"], steps.get("peer")
     if ours and peer and ours.parameters != peer.parameters:
         sys.exit(f"The trainers built {ours.parameters:,} and {peer.parameters:,} parameters.")
     speed_up = tokens = ""
     if ours:
         tokens = f"{1e3 * work.rank_tokens / milliseconds(ours.kernels):,.0f}"
-    if ours and peer:
-        speed_up = f"**{milliseconds(peer.kernels) / milliseconds(ours.kernels):.3f}**"
+    if ours and (other := peer or baseline):
+        speed_up = f"**{milliseconds(other.kernels) / milliseconds(ours.kernels):.3f}**"
     pairs = [
         " / ".join(figure(step) if step else "out of memory" for step in steps.values())
         for figure in COLUMNS.values()

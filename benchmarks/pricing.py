@@ -8,7 +8,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 BYTES_PER_SECOND = 2.8e12
-FLOPS_PER_SECOND = {"matmul": 700e12, "float8 matmul": 1300e12, "attention": 550e12}
+FLOPS_PER_SECOND = {
+    "matmul": 700e12,
+    "float8 matmul": 1300e12,
+    "float32 matmul": 50e12,  # it does not use the tensor cores
+    "attention": 550e12,
+}
 SECONDS_PER_LAUNCH = 2e-6
 
 

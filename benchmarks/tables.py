@@ -15,6 +15,9 @@ class Model:
     ffn: int
     vocab: int
     tied: bool = False
+    head_dim: int | None = None  # if it is not dim / heads
+    experts: int = 0
+    per_token: int = 0  # a token's experts are together as wide as `ffn`
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,10 @@ class Work:
 
     def as_toy(self) -> "Work":
         """Shrink the work until a CPU runs it in seconds."""
+        model = replace(self.model, dim=64, layers=2, heads=4, kv_heads=2, ffn=256, vocab=512)
         return replace(
             self,
-            model=replace(self.model, dim=64, layers=2, heads=4, kv_heads=2, ffn=256, vocab=512),
+            model=replace(model, head_dim=None, experts=min(16, model.experts)),
             seq_len=32,
             accumulation=min(2, self.accumulation),
             ranks=min(2, self.ranks),
@@ -99,6 +103,7 @@ class Table:
     title: str
     settings: dict[str, Work]
     with_peer: bool = True
+    baseline: str | None = None  # a setting whose speed the others' is divided by
 
     @property
     def trainers(self) -> list[str]:
@@ -115,6 +120,12 @@ def _checkpointing(work: Work, *modes: str) -> dict[str, Work]:
 
 def _float8(work: Work) -> Work:
     return replace(work, float8=True)
+
+
+def _beside_dense(title: str, work: Work) -> Table:
+    """Compare a mixture of experts with the dense model of the same active size."""
+    dense = replace(work, model=replace(work.model, experts=0, per_token=0))
+    return Table(title, {"dense": dense, "experts": work}, with_peer=False, baseline="dense")
 
 
 _SMALL = Model("llama3", dim=512, layers=4, heads=8, kv_heads=4, ffn=1536, vocab=32_000)
@@ -150,6 +161,11 @@ _LLMQ = Work(
     warmup=1,
     steps=3,
 )
+# With 4 of the 48 layers goes a twelfth of the vocabulary. The whole head, which costs both models
+# the same, would flatter the ratio.
+_A3B_LAYERS = Model("qwen3", 2048, 4, 32, 4, 6144, 12_672, head_dim=128, experts=128, per_token=8)
+_A3B = Work(_A3B_LAYERS, seq_len=4096, batch=8, accumulation=16, warmup=1, steps=3)
+_CPU_EXPERTS = replace(_CPU, model=replace(_SMALL, vocab=2048, experts=16, per_token=4), batch=8)
 
 TABLES = {
     # On a CPU everything fits, and both trainers are fastest without checkpointing.
@@ -158,6 +174,7 @@ TABLES = {
         "a small Llama, vocabulary 128,256",
         _checkpointing(replace(_CPU, model=replace(_SMALL, vocab=128_256)), "none"),
     ),
+    "cpu-moe": _beside_dense("a small Llama with 4 of 16 experts", _CPU_EXPERTS),
     "llama3-8b-bf16": Table("8 layers of Llama 3 8B, bf16", _checkpointing(_8B)),
     "llama3-8b-float8": Table("8 layers of Llama 3 8B, float8", _checkpointing(_float8(_8B))),
     "llama3-8b-float8-head": Table(
@@ -181,6 +198,10 @@ TABLES = {
         "8 layers of Llama 3 8B, bf16, with Muon",
         _checkpointing(_8B.with_own_flags("--optimizer.name=Muon"), "none"),
         with_peer=False,
+    ),
+    "moe-30b-layers": _beside_dense("4 layers of Qwen3 30B-A3B, 524,288 tokens a step", _A3B),
+    "moe-30b-layers-short": _beside_dense(
+        "4 layers of Qwen3 30B-A3B, 32,768 tokens a step", replace(_A3B, accumulation=1)
     ),
     "float8-checkpointing": Table(
         "4 layers of Llama 3 8B, where float8 has to win in every checkpointing mode",

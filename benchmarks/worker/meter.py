@@ -25,9 +25,10 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.pricing import Kernel
 
-# For each matmul, this is the position of the first of its two operands.
+# For each matmul, this is the position of the first of its two operands. A grouped matmul's
+# FLOPs follow from its sizes alone. Pricing it as one matmul assumes that its groups are even.
 MATMULS = {
-    **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_scaled_mm_v2"], 0),
+    **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"], 0),
     **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_"], 1),
 }
 
@@ -101,7 +102,7 @@ class Meter(TorchDispatchMode):
             left, right = args[MATMULS[name] :][:2]
             (rows, inner), columns = left.shape[-2:], right.shape[-1]
             label = f"{name} {rows}x{inner}x{columns} {str(left.dtype).removeprefix('torch.')}"
-            kind = "float8 matmul" if left.itemsize == 1 else "matmul"
+            kind = {1: "float8 matmul", 2: "matmul", 4: "float32 matmul"}[left.itemsize]
             return Kernel(kind, label, moved, flops=2 * left.numel() * columns)
         if "attention" in name:
             # Forward is two matmuls, of which the causal mask skips half. Backward is five.

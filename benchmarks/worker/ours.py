@@ -33,13 +33,19 @@ def train(work: Work, gauge: Gauge) -> int:
             "model.n_layers": model.layers,
             "model.n_heads": model.heads,
             "model.n_kv_heads": model.kv_heads,
-            "model.head_dim": model.dim // model.heads,
+            "model.head_dim": model.head_dim or model.dim // model.heads,
             "model.ffn_dim": model.ffn,
             "model.vocab_size": model.vocab,
             "model.tie_embeddings": model.tied,
             "validation.generate_samples": 0,
             "metrics.enable_tensorboard": False,  # as in torchtitan
         }
+        if model.experts:
+            values |= {
+                "model.n_experts": model.experts,
+                "model.experts_per_token": model.per_token,
+                "model.expert_dim": model.ffn // model.per_token,
+            }
         flags = [f"--{key}={value}" for key, value in values.items()]
         config = load_config([*work.flags, *flags, *work.own_flags.split()])
         with contextlib.closing(Gauged(config)) as trainer:

@@ -106,7 +106,8 @@ class Runner:
         return totals
 
     def _take_expert_loads(self) -> Tensor:
-        shape, found = self.policy.shape, {}
+        shape = self.policy.shape
+        found: dict[int, Tensor] = {}
         for part in self.parts:
             found |= part.expert_loads
             part.expert_loads.clear()
