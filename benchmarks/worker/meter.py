@@ -28,7 +28,7 @@ from benchmarks.pricing import Kernel
 # For each matmul, this is the position of the first of its two operands. A grouped matmul's
 # FLOPs follow from its sizes alone. Pricing it as one matmul assumes that its groups are even.
 MATMULS = {
-    **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"], 0),
+    **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "grouped_mm"], 0),
     **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_"], 1),
 }
 
@@ -133,7 +133,10 @@ class Meter(TorchDispatchMode):
         moved: float = self._bytes(tensors) + self._bytes(tensors[:in_place])
         # For a kernel that serves any size, Inductor's count is of the size that it saw first.
         fixed_size = re.search(r"^ +xnumel = \d", kernel.fn.src, re.MULTILINE)
-        if fixed_size and (gigabytes := kernel.inductor_meta.get("kernel_num_gb")):
+        # It also misses reads, where a kernel gathers from one tensor with several indices.
+        gathered = re.findall(r"tl\.load\((\w+) \+ \([^,]*tmp\d", kernel.fn.src)
+        counted = fixed_size and len(gathered) == len(set(gathered))
+        if counted and (gigabytes := kernel.inductor_meta.get("kernel_num_gb")):
             moved = min(moved, gigabytes * 1e9)
         name = kernel.inductor_meta["kernel_name"] + _resources(kernel.launchers[0].cache_hash)
         return Kernel("triton", name, moved)

@@ -95,7 +95,7 @@ def test_one_graph_serves_every_block_and_routing(names, recomputed):
             assert_same(found, backward(build(case(f"moe {names}"))))
         assert step(engine, 1).expert_loads.tolist() != found[1].tolist()
     assert len(graphs) == 2
-    grouped = [len(calls(each, "_grouped_mm", "grouped_mm")) for each in graphs]
+    grouped = [len(calls(each, "grouped_mm")) for each in graphs]
     assert grouped == [2, 4 + recomputed]
     assert [len(calls(each, "topk")) for each in graphs] == [1, 0]
 

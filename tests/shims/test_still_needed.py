@@ -54,6 +54,14 @@ def group(backend, size):
         dist.destroy_process_group()
 
 
+@keeps("grouped.grouped_mm")
+def the_grouped_matmul_cannot_be_traced_in_float32():
+    rows, stack = torch.empty(8, 16, device="meta"), torch.empty(2, 16, 16, device="meta")
+    ends = torch.empty(2, dtype=torch.int32, device="meta")
+    with pytest.raises(RuntimeError, match="BF16"):
+        torch.nn.functional.grouped_mm(rows, stack, offs=ends)
+
+
 @keeps("distributed.allow_float8_over_gloo")
 def gloo_refuses_float8():
     from torch.distributed._functional_collectives import all_gather_tensor

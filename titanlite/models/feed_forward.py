@@ -24,14 +24,9 @@ class FeedForward(nn.Module):
 
     def activate(self, x: Tensor) -> Tensor:
         """Return the hidden activations, [tokens, ffn_dim], before the last projection."""
-        return swiglu(self.gate_up(x), self.run)
-
-
-def swiglu(gate_up: Tensor, run: int) -> Tensor:
-    """Gate each row, whose columns alternate between `run` gate values and `run` up values."""
-    pairs = gate_up.unflatten(1, (-1, 2, run))
-    gated = _FusableGate.apply(pairs) if torch.compiler.is_compiling() else _gate(pairs)
-    return gated.flatten(1)
+        pairs = self.gate_up(x).unflatten(1, (-1, 2, self.run))
+        gated = _FusableGate.apply(pairs) if torch.compiler.is_compiling() else _gate(pairs)
+        return gated.flatten(1)
 
 
 def _gate(pairs: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Lets torch's grouped matmul be compiled in float32.
+"""Wraps torch's grouped matmul in an operator that the compiler does not look into.
 
-Its kernel takes float32, but the function that tells the compiler its result's size takes only
-bfloat16. An operator of our own hides that function.
+torch's kernel takes float32, but the function that tells the compiler its result's size does not.
+And the compiler writes a gradient twice if one matmul reads it as it is and another transposed.
 """
 
 from typing import Any
@@ -11,23 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def grouped_mm(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    """Multiply each run of rows by its own matrix. `ends` has the index after each run."""
-    if rows.dtype == torch.bfloat16:
-        return F.grouped_mm(rows, stack, offs=ends)
-    return _wide(rows, stack, ends)
-
-
 @torch.library.custom_op("titanlite::grouped_mm", mutates_args=())
-def _wide(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(left, right, offs=ends)
+def grouped_mm(rows: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each run of rows by its own matrix of a stack. `ends` has the index after each run.
+
+    For backward, `right` may have rows too. Each run, transposed, is then multiplied by its twin.
+    """
+    # A GPU takes runs of any length only if each row's values lie together.
+    if right.ndim == 2:
+        return F.grouped_mm(rows.contiguous().T, right.contiguous(), offs=ends)
+    return F.grouped_mm(rows.contiguous(), right, offs=ends)
 
 
-@_wide.register_fake
-def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    # Two matrices are cut along the dimension that they share, and give a product for each run.
-    runs = ends.shape if right.ndim == 2 else ()
-    return left.new_empty(*runs, left.shape[0], right.shape[-1])
+@grouped_mm.register_fake
+def _(rows: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    if right.ndim == 2:
+        return rows.new_empty(ends.shape[0], rows.shape[1], right.shape[1])
+    return rows.new_empty(rows.shape[0], right.shape[2])
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -35,13 +35,13 @@ def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    (rows, stack, ends), upstream = ctx.saved_tensors, upstream.contiguous()
-    of_rows = _wide(upstream, stack.mT, ends) if ctx.needs_input_grad[0] else None
+    rows, stack, ends = ctx.saved_tensors
+    of_rows = grouped_mm(upstream, stack.mT, ends) if ctx.needs_input_grad[0] else None
     # The stack is a transposed weight, whose gradient this lays out as the weight is.
-    of_stack = _wide(upstream.T, rows, ends).mT if ctx.needs_input_grad[1] else None
+    of_stack = grouped_mm(upstream, rows, ends).mT if ctx.needs_input_grad[1] else None
     return of_rows, of_stack, None
 
 
-_wide.register_autograd(_backward, setup_context=_remember)
+grouped_mm.register_autograd(_backward, setup_context=_remember)
 
-GROUPED_MATMULS = {torch.ops.aten._grouped_mm.default, torch.ops.titanlite.grouped_mm.default}
+GROUPED_MATMULS = {torch.ops.titanlite.grouped_mm.default}

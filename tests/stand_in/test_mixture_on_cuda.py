@@ -1,0 +1,51 @@
+"""A mixture of experts on one GPU: it never waits, and the meter prices its grouped matmuls."""
+
+import pytest
+import torch
+from on_cuda import LAYERS, train
+from test_meter import metered, ones
+
+from titanlite.shims.grouped import grouped_mm
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("names", "grouped", "narrow"),
+    [
+        ("op", 6, 0),
+        pytest.param("muon full accumulate", 8 * 8, 0, marks=slow),
+        pytest.param("compile tensorwise lean muon", 7, 6, marks=slow),
+    ],
+)
+def test_a_step_with_experts_never_waits(names, grouped, narrow, tmp_path):
+    run = train(tmp_path, f"moe {names}")
+    assert sum(each.startswith("grouped_mm") for each in run.names("matmul")) == LAYERS * grouped
+    assert run.number_of("float8 matmul") == LAYERS * narrow
+    assert run.number_of("float32 matmul") >= LAYERS  # the routers
+    assert run.counts.waits == 0
+
+
+def test_the_price_of_a_grouped_matmul():
+    rows, stack, ends = ones(512, 64), ones(4, 64, 128), ones(4, dtype=torch.int32)
+    results, flops = ones(512, 128), 2 * 512 * 64 * 128
+    moved = rows.nbytes + stack.nbytes + results.nbytes + ends.nbytes
+    for right in (stack, results):
+        [found] = metered(lambda right=right: grouped_mm(rows, right, ends))
+        assert found[:3] == ("matmul", moved, flops)
+
+
+@slow
+def test_a_kernel_that_gathers_all_rows_is_priced_for_all_of_them():
+    rows, places = ones(8 * 1024, 512), ones(1024, 8, dtype=torch.int64)
+    gather = torch.compile(lambda: sum(rows[each] for each in places.unbind(1)), fullgraph=True)
+    assert sum(each[1] for each in metered(gather)) >= rows.nbytes * 9 / 8
+
+
+@slow
+def test_torchaos_float8_experts_still_cannot_take_any_routing():
+    """They need each expert's rows in multiples of 16. When this fails, offer them."""
+    from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm as matmul
+
+    with pytest.raises(AssertionError, match="not yet supported"):
+        matmul(ones(64, 128), ones(4, 128, 128).mT, ones(4, dtype=torch.int32))
