@@ -7,6 +7,7 @@ import torch._dynamo
 from torch._functorch import partitioners
 from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from titanlite.shims.patching import patch
@@ -101,7 +102,9 @@ class RecomputeCasts(CustomPartitionerFn):
             if set(node.all_input_nodes) <= from_weights:
                 from_weights.add(node)
             value = node.meta.get("val")
-            if not isinstance(value, torch.Tensor) or value.ndim != 2 or min(value.shape) == 1:
+            if not isinstance(value, torch.Tensor) or value.ndim != 2:
+                continue
+            if any(statically_known_true(size == 1) for size in value.shape):
                 continue  # scales may stay
             if node in from_weights:
                 _recompute(node)
