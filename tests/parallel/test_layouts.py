@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from chats import on_conversations
 from flags import case, shape_of, supported
-from graphs import interpreted
+from graphs import calls, interpreted
 
 from titanlite.parallel.spawn import run_ranks
 from titanlite.shims.async_tp import count_fused_calls
@@ -81,6 +81,10 @@ QUICK = {
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
         *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat"),
+        *("moe fsdp experts5 muon", "moe tp qwen3 mixed", "moe cp documents", "moe pp"),
+        *("moe ep starved full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
+        *("moe tp ep frozen_experts op", "moe ep forced bf16 tensorwise gather8 once accumulate"),
+        "moe ep starved compile full",
     ],
     4: [
         *(
@@ -103,6 +107,8 @@ QUICK = {
             "pp zbv ddp",
             "pp interleaved cp documents",
         ),
+        *("moe ep experts10 muon", "moe ddp ep lean", "moe experts2", "moe cp tp ep4 starved"),
+        "moe pp ep zbv none",
     ],
 }
 PRODUCT = [
@@ -150,11 +156,38 @@ SLOW = {
 }
 
 
+# A mixture computes in low precision only with forced routing, since rounding changes the choices.
+SLOW[2] += [
+    f"moe {layout} {mode}"
+    for layout in ("ep", "tp ep starved", "cp ep documents", "ddp ep starved", "tp")
+    for mode in ("none", "op", "lean", "full", "every2")
+] + [
+    *("moe ep compile none", "moe ep compile op mixed muon", "moe cp ep compile lean"),
+    *("moe async ep op starved", "moe async full", "moe async ep forced tensorwise none"),
+    *("moe ep forced bf16 compile full", "moe tp ep forced rowwise", "moe ep forced gw_hp"),
+    *("moe fsdp forced bf16", "moe pp forced bf16", "moe tp forced bf16 offload muon moments16"),
+    *("moe ep only_experts", "moe ep lower_frozen", "moe ep groups adam", "moe ep zero2 qwen3"),
+    *("moe ep published", "moe ep experts2", "moe pp zerobubble none", "moe ep sometimes"),
+]
+SLOW[4] += [
+    f"moe pp ep starved {schedule}"
+    for schedule in ("", "gpipe accumulate", "interleaved full", "zerobubble none", "compile op")
+] + [
+    *("moe ep starved offload", "moe ep4 muon", "moe ddp ep4 once accumulate", "moe ddp"),
+    *("moe tp ep muon", "moe tp4 ep", "moe cp4 ep documents", "moe cp tp", "moe ddp tp ep"),
+    *("moe experts5 muon", "moe tp experts5 adam", "moe experts2 ep muon", "moe pp tp"),
+    *("moe ep forced bf16 once accumulate", "moe pp ep forced bf16", "moe pp cp ep mixed"),
+]
+SLOW[8] += ["moe pp tp ep muon", "moe ddp cp ep starved", "moe cp tp ep4 accumulate full"]
+
+
 def run_cases(names, folder):
     for name in names:
         with interpreted(), count_fused_calls() as fused, on_conversations("chat" in name):
+        with interpreted() as graphs, count_fused_calls() as fused:
             found = measure(case(name), dist.get_world_size(), shape_of(name))
-        torch.save((found, len(fused)), folder / f"{name}-{dist.get_rank()}")
+        plans = [len(calls(each, "plan_exchange")) for each in graphs]
+        torch.save((found, len(fused), sum(plans)), folder / f"{name}-{dist.get_rank()}")
         dist.barrier()
 
 
@@ -195,16 +228,19 @@ def test_layout_equals_one_process(size, slow, name):
         reference = measure(plain_config(config, size, CPU), 1, shape_of(name))
     assert idle_reference(reference) is None
     allowed = limits(config, CPU)
-    if config.float8.enable and not {"tp", "async", "cp", "compile"} & set(name.split()):
+    if config.float8.enable and not {"tp", "async", "cp", "compile", "ep"} & set(name.split()):
         allowed["gradients"] = (
             1e-5  # with whole microbatches on each rank, every scale is the reference's
         )
     assert [
         each
-        for each in compare([found for found, _ in ranks], reference, allowed)
+        for each in compare([found for found, *_ in ranks], reference, allowed)
         if not each.passed
     ] == []
-    assert all((fused > 0) == ("async" in name) for _, fused in ranks)
+    assert all((fused > 0) == ("async" in name) for _, fused, _ in ranks)
+    if config.compile.enable and config.parallelism.expert_parallel_degree > 1:
+        # One graph trains every block under every routing, and one validates. Backward has no plan.
+        assert {plans for *_, plans in ranks} == {2}
     if name in ("async tensorwise", "async rowwise"):
         # Each of 2 blocks fuses 8 matmuls in each of 2 steps, and 4 in the validation.
-        assert [fused for _, fused in ranks] == [2 * (2 * 8 + 4)] * 2
+        assert [fused for _, fused, _ in ranks] == [2 * (2 * 8 + 4)] * 2

@@ -1,5 +1,6 @@
 """`titanlite verify` keeps every feature, and its limits catch real faults even under float8."""
 
+import functools
 import sys
 from unittest import mock
 
@@ -9,13 +10,15 @@ import torch.distributed as dist
 from flags import case
 from harness import policy_of, titanlite, words
 
+from titanlite import build
 from titanlite.build import policy_for
 from titanlite.config import load_config
-from titanlite.parallel import tensor
+from titanlite.models import Linear
+from titanlite.parallel import experts, tensor
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
-from titanlite.verify.compare import compare, idle_reference, limits
-from titanlite.verify.measure import measure, plain_config
+from titanlite.verify.compare import compare, idle_reference, limits, may_be_a_tie
+from titanlite.verify.measure import LOADS, measure, plain_config
 from titanlite.verify.shrink import shrink
 
 CPU = torch.device("cpu")
@@ -50,16 +53,124 @@ FAULTS = [
 ]
 
 
+def averaging_expert_gradients(apply_fsdp):
+    """torchtitan once divided the experts' gradients by another number than the others'."""
+
+    def faulty(model, *arguments):
+        apply_fsdp(model, *arguments)
+        for block in model.layers.values():
+            block._get_fsdp_state()._fsdp_param_groups[1].gradient_divide_factor = 2.0
+
+    return faulty
+
+
+def not_reducing_the_router(reading_locally):
+    """Under tensor parallelism, a router's gradient stays that of each rank's own tokens."""
+    faulty = dropping_a_reduction(reading_locally)
+    return lambda kind, keys: (faulty if kind is Linear else reading_locally)(kind, keys)
+
+
+def misrouting(plan_exchange):
+    """Rows stay in the order in which they arrived, so most meet another expert of their rank."""
+
+    def faulty(*arguments):
+        counts, orders, sizes = plan_exchange(*arguments)
+        return counts, orders.sort().values, sizes
+
+    return faulty
+
+
+def balancing_each_rank(total):
+    """A rank takes the counts of its own slice of a sequence, scaled up, for the sequence's."""
+    return lambda x, mesh: x * mesh.size() if x.ndim == 2 else total(x, mesh)
+
+
+# Each fault, what it replaces, its case, and the figure that must show it.
+EXPERT_FAULTS = [
+    (averaging_expert_gradients, build, "apply_fsdp", "moe ep", "experts"),
+    (not_reducing_the_router, tensor, "_reading_locally", "moe tp ep", "router"),
+    (misrouting, experts, "plan_exchange", "moe ep", "experts"),
+    (balancing_each_rank, experts, "total", "moe cp batch1", "router"),
+]
+WEAK = "--model.balance_loss 0.001"  # the default, under which a fault of that loss is small
+
+
 def run_faults():
     results = []
     for fault, name in FAULTS:
         with mock.patch.object(tensor, TARGETS[fault], fault(getattr(tensor, TARGETS[fault]))):
             results.append(measure(case(f"tp {name}"), dist.get_world_size()))
+    for fault, owner, target, name, _ in EXPERT_FAULTS:
+        with mock.patch.object(owner, target, fault(getattr(owner, target))):
+            results.append(measure(case(name, WEAK), dist.get_world_size()))
     return results
 
 
+@functools.cache
+def faulty_runs():
+    """For each fault, the measures of both ranks."""
+    return list(zip(*run_ranks(2, run_faults), strict=True))
+
+
+@pytest.mark.xdist_group("faults")
+@pytest.mark.parametrize("index", range(len(EXPERT_FAULTS)))
+def test_seeded_faults_of_a_mixture_fail_in_float32(index):
+    *_, name, culprit = EXPERT_FAULTS[index]
+    config, ranks = case(name, WEAK), faulty_runs()[len(FAULTS) + index]
+    reference = measure(plain_config(config, 2, CPU), 1)
+    found = {each.kind: each for each in compare(ranks, reference, limits(config, CPU))}
+    gradients = found["gradients"]
+    assert gradients.value > 100 * gradients.limit and "feed_forward" in gradients.name
+    own = [{"gradients": {k: v for k, v in x["gradients"].items() if culprit in k}} for x in ranks]
+    expected = {"gradients": {k: reference["gradients"][k] for k in own[0]["gradients"]}}
+    assert not compare(own, expected, {"gradients": 1e-3})[0].passed
+
+
+def test_only_a_few_changed_choices_count_as_a_tie():
+    def measures(first, second, gradient=1.0):
+        loads = {"step 1": torch.tensor(first), "step 2": torch.tensor(second)}
+        return {LOADS: loads, "gradients": {"a": torch.tensor([gradient])}}
+
+    even, moved = [500, 500], [499, 501]
+    cases = [
+        (measures(even, even), False),
+        (measures(moved, even, 2.0), True),
+        (measures(even, moved), True),
+        (measures([400, 600], even), False),
+        (measures(even, moved, 2.0), False),  # the gradients were wrong before any choice changed
+    ]
+    for found, tie in cases:
+        assert may_be_a_tie([found], measures(even, even), 1e-5) == tie
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "expected"),
+    [
+        (8, "--parallelism.expert_parallel_degree 8", ("shard 2, expert 2", 1)),
+        (64, "--parallelism.expert_parallel_degree 8", ("shard 4, expert 2", 2)),
+        (8, "--parallelism.tensor_parallel_degree 4", ("shard 2 x tensor 2", 4)),
+    ],
+)
+def test_shrinking_keeps_a_mixture_and_how_it_is_spread(ranks, flags, expected):
+    config = load_config(words("--model.name qwen3 --model.flavor 30B-A3B", flags))
+    config = config.replace({"model.dense_layers": [0, 47]})
+    small, shape, ranks = shrink(config, policy_of(config, ranks))
+    layout = resolve_layout(small, shape, ranks)
+    assert (str(layout), layout.expert_shard) == expected
+    assert (shape.n_experts, shape.experts_per_token, shape.sparse_layers) == (8, 2, [1])
+
+
+@pytest.mark.slow
+def test_the_command_passes_expert_parallelism():
+    flags = "--model.name qwen3 --model.flavor 30B-A3B --parallelism.expert_parallel_degree 8"
+    done = titanlite("verify --world-size 8 --optimizer.name Muon", flags)
+    for text in ("shard 2, expert 2", "tokens of each expert", "routed in turn", "PASSED"):
+        assert text in done.stdout
+
+
+@pytest.mark.xdist_group("faults")
 def test_seeded_faults_exceed_the_limits():
-    for (fault, name), *ranks in zip(FAULTS, *run_ranks(2, run_faults), strict=True):
+    for (fault, name), ranks in zip(FAULTS, faulty_runs(), strict=False):
         config = case(f"tp {name}")
         found = {
             each.kind: each

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from titanlite.build import compute_dtype
 from titanlite.config import Config
-from titanlite.verify.measure import Measures
+from titanlite.verify.measure import LOADS, WITH_IDLE_EXPERTS, Measures
 
 AGAINST_TORCH = "updates, against torch.optim"
 
@@ -46,6 +46,8 @@ def limits(config: Config, device: torch.device) -> dict[str, float]:
         "loss": loss,
         "gradient norm": gradients,
         "gradients": gradients,
+        LOADS: gradients,
+        WITH_IDLE_EXPERTS: gradients,
         "two updates": max(gradients, update),
         # torch's Muon orthogonalizes in bfloat16.
         AGAINST_TORCH: 0.15 if settings.name == "Muon" else update,
@@ -60,6 +62,8 @@ def compare(
 ) -> list[Deviation]:
     deviations = []
     for kind, limit in allowed.items():
+        if kind in (LOADS, WITH_IDLE_EXPERTS) and not reference.get(kind):
+            continue  # the model has no experts, or none that are trained
         own = kind == AGAINST_TORCH  # each rank has applied its own gradients with torch
         ours, theirs = ("two updates", "torch's updates") if own else (kind, kind)
         worst = {
@@ -79,6 +83,19 @@ def compare(
         name = max(worst, key=worst.__getitem__)
         deviations.append(Deviation(kind, name, worst[name], limit))
     return deviations
+
+
+def may_be_a_tie(ranks: list[Measures], reference: Measures, limit: float) -> bool:
+    """Tell whether the first difference is that a few tokens chose another expert.
+
+    Where a token's scores for two experts nearly tie, float32's rounding decides between them.
+    """
+    for step, expected in reference.get(LOADS, {}).items():
+        if moved := (ranks[0][LOADS][step] - expected).abs().sum() / 2:
+            return bool(moved <= 0.01 * expected.sum())
+        if not compare(ranks, reference, {"gradients": limit})[0].passed:
+            break
+    return False
 
 
 def idle_reference(reference: Measures) -> str | None:

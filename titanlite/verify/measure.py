@@ -16,6 +16,7 @@ from titanlite.shims.tensors import whole
 from titanlite.verify.plain_update import PlainUpdate
 
 SEPARATOR = 1
+LOADS, WITH_IDLE_EXPERTS = "tokens of each expert", "experts' gradients, with most idle"
 Measures = dict[str, dict[str, Tensor]]  # by kind, and then by name
 
 
@@ -48,11 +49,16 @@ def measure(config: Config, world_size: int, shape: Shape | None = None) -> Meas
         plain.step(gradients, float(tokens), float(result.grad_norm))
         losses = {"loss": result.loss, **result.extras}
         found["loss"] |= {f"{name} of step {step}": each.cpu() for name, each in losses.items()}
+        if result.expert_loads is not None:
+            loads = world.sum(result.expert_loads.clone()).cpu()
+            found.setdefault(LOADS, {})[f"step {step}"] = loads
         if step == 1:
             found |= {"gradients": gradients, "gradient norm": {"step 1": result.grad_norm.cpu()}}
             # Validation sits between the steps, where it could leave outdated weights gathered.
             found["validation loss"] = {"step 1": _validate(engine).cpu()}
     final = gathered(engine.weights())
+    if shape.n_experts and not engine.policy.forced_routing:
+        found[WITH_IDLE_EXPERTS] = gathered(_expert_gradients_of_one_token(engine))
     world.sum(torch.zeros(1))  # no rank is still using a group
     world.close()
     found["two updates"] = {name: each - initial[name] for name, each in final.items()}
@@ -69,6 +75,15 @@ def _batch(engine: Engine, seed: int) -> Batch:
         row[random.integers(len(row) // 2, len(row) + 1) :] = -1
     mine = np.split(ids, layout.data)[engine.world.data_rank]
     return make_batch(mine, SEPARATOR if engine.config.model.document_masking else None)
+
+
+def _expert_gradients_of_one_token(engine: Engine) -> dict[str, Tensor]:
+    """Run a batch that repeats one token, so that all of it goes to the same few experts."""
+    batch = _batch(engine, 3)
+    engine.runner.train(batch._replace(inputs=np.full_like(batch.inputs, SEPARATOR + 1)))
+    engine.optimizer.fill_gradients()
+    stacks = (each for each in engine.optimizer.trainables if each.declared.role.experts)
+    return {each.name: each.parameter.grad for each in stacks if each.parameter.grad is not None}
 
 
 def _validate(engine: Engine) -> Tensor:

@@ -11,7 +11,7 @@ from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.policy import compute_dtype_name
 from titanlite.parallel.spawn import run_ranks
 from titanlite.parallel.world import local_device
-from titanlite.verify.compare import compare, idle_reference, limits
+from titanlite.verify.compare import compare, idle_reference, limits, may_be_a_tie
 from titanlite.verify.measure import Measures, measure, plain_config
 
 
@@ -27,19 +27,28 @@ def verify(config: Config, shape: Shape, ranks: int) -> bool:
     }
     passes = {"float32": config.replace(exact)}
     own = dtype + (f" with float8 {config.float8.recipe_name}" if config.float8.enable else "")
-    passes[own] = config.replace({"training.mixed_precision_param": dtype})
+    rounded: dict[str, object] = {"training.mixed_precision_param": dtype}
+    if shape.n_experts and own != "float32":
+        # Low precision would send some tokens to other experts, which hides any smaller fault.
+        own += ", routed in turn"
+        rounded["debug.moe_force_load_balance"] = True
+    passes[own] = config.replace(rounded)
     where = "GPUs" if device.type == "cuda" else "the CPU"
     if gpus and device.type == "cpu":
         where += f", as {gpus} GPUs are too few"
     layout, sizes = (
         resolve_layout(config, shape, ranks),
-        f"dim {shape.dim}, {shape.n_layers} layers",
+        f"dim {shape.dim}, {shape.n_layers} layers"
+        + (f" of {shape.n_experts} experts" if shape.n_experts else ""),
     )
     print(f"Running {layout} on {where}, with {sizes}.", flush=True)
-    results = run_ranks(ranks, _measure_all, [*passes.values()], shape, gpus=device.type == "cuda")
+    results = _run([*passes.values()], shape, ranks, device)
+    if may_be_a_tie(*results[0], limits(passes["float32"], device)["gradients"]):
+        print("A few tokens chose other experts, as a tie can cause. Trying another seed.")
+        reseeded = passes["float32"].replace({"debug.seed": config.debug.seed ^ 1})
+        results[:1] = _run([reseeded], shape, ranks, device)
     sound = True
-    for index, (name, each) in enumerate(passes.items()):
-        measured, reference = [rank[index][0] for rank in results], results[0][index][1]
+    for (name, each), (measured, reference) in zip(passes.items(), results, strict=True):
         print(f"\n{'In ' + name:<44}deviation    limit")
         for found in compare(measured, reference, limits(each, device)):
             verdict = "ok" if found.passed else f"FAILED at {found.name}"
@@ -49,6 +58,14 @@ def verify(config: Config, shape: Shape, ranks: int) -> bool:
             print(f"  FAILED in one process already: {reason}.")
             sound = False
     return sound
+
+
+def _run(
+    configs: list[Config], shape: Shape, ranks: int, device: torch.device
+) -> list[tuple[list[Measures], Measures]]:
+    """Return, for each config, the measures of every rank and those of one process."""
+    by_rank = run_ranks(ranks, _measure_all, configs, shape, gpus=device.type == "cuda")
+    return [([own for own, _ in each], each[0][1]) for each in zip(*by_rank, strict=True)]
 
 
 def _measure_all(configs: list[Config], shape: Shape) -> list[tuple[Measures, Measures]]:

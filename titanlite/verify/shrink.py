@@ -29,10 +29,15 @@ def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
         every_layer = config.model.custom or config.optimizer.groups
         layers = shape.n_layers if every_layer else max(2, pp * stages_per_rank(config))
         shape = _small_shape(shape, layout, layers)
+    seq_len = SEQ_LEN
+    if shape.n_experts and cp * tp > 1:
+        # Routed in turn, tokens meet one process's experts only if each slice has whole turns.
+        assignments = SEQ_LEN // (cp * tp) * shape.experts_per_token
+        seq_len *= shape.n_experts // math.gcd(shape.n_experts, assignments)
     microbatch = min(2, layout.microbatch)
     local = microbatch * (4 if pp > 1 else 1)
     changes: dict[str, object] = {
-        "training.seq_len": SEQ_LEN,
+        "training.seq_len": seq_len,
         "training.local_batch_size": local,
         "training.global_batch_size": local * replicate * shard * min(2, layout.accumulation),
         "training.loss_chunk_tokens": 64,
