@@ -109,7 +109,7 @@ def test_an_older_torch_is_refused_only_where_the_experts_need_their_own_mesh(mo
 
 def test_an_optimizer_that_needs_whole_weights_is_refused_where_only_the_experts_are_split():
     whole, split = (
-        case(names, "--optimizer.name torch.optim:Adafactor --optimizer.options.eps '[1e-30, 1e-3]'")
+        case(names, "--optimizer.name torch.optim:Adafactor --optimizer.eps 1e-8")
         for names in ("moe ddp", "moe ddp ep")
     )
     assert external_optimizer(whole, policy_of(whole, 2))

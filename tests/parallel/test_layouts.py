@@ -82,7 +82,7 @@ QUICK = {
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
         *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat"),
         *("moe fsdp experts5 muon", "moe tp qwen3 mixed", "moe cp documents", "moe pp"),
-        *("moe ep starved full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
+        *("moe ep qwen3 starved full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
         *("moe tp ep frozen_experts op", "moe ep forced bf16 tensorwise gather8 once accumulate"),
         "moe ep starved compile full",
     ],

@@ -30,13 +30,14 @@ def set_token_slice(model: Decoder, world: World) -> None:
 
 def apply_expert_parallel(model: Decoder, policy: Policy, world: World) -> None:
     """Give this rank its experts, before tensor parallelism places every other parameter."""
-    layout, weights = world.layout, policy.inventory.weights
+    layout = world.layout
     if not layout.separates_experts(model.shape):
         return
     mesh = world.expert_mesh()["expert"]
+    declared = {name for name, each in policy.inventory.weights.items() if each.role.experts}
     for path, module in model.named_modules():
         own = module.named_parameters(path, recurse=False)
-        if stacks := [name.rpartition(".")[2] for name, _ in own if weights[name].role.experts]:
+        if stacks := [name.rpartition(".")[2] for name, _ in own if name in declared]:
             spread_parameters(module, mesh, dict.fromkeys(stacks, 0))
         if isinstance(module, Experts) and layout.expert > 1:
             kind: Any = type(module)
