@@ -112,3 +112,7 @@ def _combine_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 
 dispatch.register_autograd(_dispatch_backward, setup_context=_remember)
 combine.register_autograd(_combine_backward, setup_context=_remember)
+
+# The operators, as a checkpointing policy sees them.
+PLANNING = torch.ops.titanlite.plan_exchange.default
+EXCHANGES = {torch.ops.titanlite.dispatch.default, torch.ops.titanlite.combine.default}

@@ -4,7 +4,8 @@ Selective checkpointing keeps the results of attention, of collectives and of ma
 recomputes the rest. A linear layer whose role says so has its matmul recomputed too.
 
 Every mode keeps a router's choice of experts. Recomputed scores may round differently, and a
-different choice would give the gradient of another forward pass.
+different choice would give the gradient of another forward pass. The plan of an exchange is kept
+too, since making it again would stop the host a second time.
 """
 
 import functools
@@ -23,14 +24,15 @@ from torch.utils.checkpoint import (
 from titanlite.config.roles import Role
 from titanlite.models import Block, Context, Decoder
 from titanlite.models.experts import Experts
+from titanlite.parallel.exchange import EXCHANGES, PLANNING
 from titanlite.parallel.policy import Policy
 from titanlite.shims.compiler import COSTLY_OPS, MATMULS
 from titanlite.shims.grouped import GROUPED_MATMULS
 
 BlockForward = Callable[[Block, Tensor, Context], Any]
 _MARK = "recomputed_by_titanlite"
-_ALWAYS_KEPT = {torch.ops.aten.topk.default}
-_COSTLY = COSTLY_OPS | _ALWAYS_KEPT
+_ALWAYS_KEPT = {torch.ops.aten.topk.default, PLANNING}
+_COSTLY = COSTLY_OPS | _ALWAYS_KEPT | EXCHANGES
 _MATMULS = MATMULS | GROUPED_MATMULS
 
 
