@@ -183,8 +183,11 @@ SLOW[8] += ["moe pp tp ep muon", "moe ddp cp ep starved", "moe cp tp ep4 accumul
 
 def run_cases(names, folder):
     for name in names:
-        with interpreted(), count_fused_calls() as fused, on_conversations("chat" in name):
-        with interpreted() as graphs, count_fused_calls() as fused:
+        with (
+            interpreted() as graphs,
+            count_fused_calls() as fused,
+            on_conversations("chat" in name),
+        ):
             found = measure(case(name), dist.get_world_size(), shape_of(name))
         plans = [len(calls(each, "plan_exchange")) for each in graphs]
         torch.save((found, len(fused), sum(plans)), folder / f"{name}-{dist.get_rank()}")

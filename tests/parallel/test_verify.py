@@ -13,7 +13,7 @@ from harness import policy_of, titanlite, words
 from titanlite import build
 from titanlite.build import policy_for
 from titanlite.config import load_config
-from titanlite.models import Linear
+from titanlite.models.mixture import Router
 from titanlite.parallel import experts, tensor
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
@@ -67,7 +67,7 @@ def averaging_expert_gradients(apply_fsdp):
 def not_reducing_the_router(reading_locally):
     """Under tensor parallelism, a router's gradient stays that of each rank's own tokens."""
     faulty = dropping_a_reduction(reading_locally)
-    return lambda kind, keys: (faulty if kind is Linear else reading_locally)(kind, keys)
+    return lambda kind, keys: (faulty if kind is Router else reading_locally)(kind, keys)
 
 
 def misrouting(plan_exchange):
@@ -85,7 +85,7 @@ def balancing_each_rank(total):
     return lambda x, mesh: x * mesh.size() if x.ndim == 2 else total(x, mesh)
 
 
-# Each fault, what it replaces, its case, and the figure that must show it.
+# Each fault, what it replaces, its case, and the parameters whose gradients must show it.
 EXPERT_FAULTS = [
     (averaging_expert_gradients, build, "apply_fsdp", "moe ep", "experts"),
     (not_reducing_the_router, tensor, "_reading_locally", "moe tp ep", "router"),
@@ -118,12 +118,9 @@ def test_seeded_faults_of_a_mixture_fail_in_float32(index):
     *_, name, culprit = EXPERT_FAULTS[index]
     config, ranks = case(name, WEAK), faulty_runs()[len(FAULTS) + index]
     reference = measure(plain_config(config, 2, CPU), 1)
+    reference["gradients"] = {k: v for k, v in reference["gradients"].items() if culprit in k}
     found = {each.kind: each for each in compare(ranks, reference, limits(config, CPU))}
-    gradients = found["gradients"]
-    assert gradients.value > 100 * gradients.limit and "feed_forward" in gradients.name
-    own = [{"gradients": {k: v for k, v in x["gradients"].items() if culprit in k}} for x in ranks]
-    expected = {"gradients": {k: reference["gradients"][k] for k in own[0]["gradients"]}}
-    assert not compare(own, expected, {"gradients": 1e-3})[0].passed
+    assert found["gradients"].value > 100 * found["gradients"].limit
 
 
 def test_only_a_few_changed_choices_count_as_a_tie():
