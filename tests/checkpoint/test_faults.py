@@ -255,7 +255,8 @@ def test_a_signal_finishes_the_step_and_saves(out, unbroken, number, log):
     assert losses(out) == unbroken
 
 
-def test_a_stop_saves_before_it_validates(out, log):
+def test_a_stop_saves_before_it_validates(out, log, monkeypatch):
+    monkeypatch.setattr("titanlite.run.observe.GRACE_SECONDS", 60)
     validating = (
         "--validation.enable --validation.fraction 0.1 --validation.samples 2 --validation.freq 3"
     )

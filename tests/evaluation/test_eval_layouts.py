@@ -72,8 +72,8 @@ def test_so_do_the_other_layouts(job, alone, size):
 
 
 @pytest.mark.slow
-def test_so_does_a_users_own_block(job, alone):
-    (folder, flags), layouts = job, ["tp lab", "pp lab", "fsdp sometimes"]
+def test_so_do_experts_and_a_users_own_blocks(job, alone):
+    (folder, flags), layouts = job, ["ep moe", "tp moe", "tp lab", "pp lab", "fsdp sometimes"]
     for results in run_ranks(2, in_layouts, folder / "own", flags, layouts):
         for names, found in zip(layouts, results, strict=True):
             check(names, found, alone(names.split()[1]))

@@ -92,11 +92,16 @@ def test_a_kill_at_any_point(out, tmp_path, flags, stride):
 
 
 @pytest.mark.parametrize(
-    ("flags", "stride"),
-    [("", 31), pytest.param("--checkpoint.async_mode async", 1, marks=pytest.mark.slow)],
+    ("flags", "stride", "grace"),
+    [
+        ("", 31, 60),
+        pytest.param("--checkpoint.async_mode async", 1, 60, marks=pytest.mark.slow),
+        pytest.param("", 9, 0, marks=pytest.mark.slow),  # which cuts validations short
+    ],
 )
-def test_a_signal_at_any_point(out, log, flags, stride):
-    config = small(out, EVERYTHING, flags)
+def test_a_signal_at_any_point(out, log, monkeypatch, flags, stride, grace):
+    config, cut_short = small(out, EVERYTHING, flags), 0
+    monkeypatch.setattr("titanlite.run.observe.GRACE_SECONDS", grace)
 
     def launch(signal_at):
         """Counts the lines from the update of step 3 until that of step 5."""
@@ -119,7 +124,9 @@ def test_a_signal_at_any_point(out, log, flags, stride):
         log.clear()
         launch(point)
         assert "because a signal came" in log.text
+        cut_short += "was cut short" in log.text
         assert_relaunch_matches(config, unbroken, out, point)
+    assert bool(cut_short) == (grace == 0)
 
 
 def test_the_comparison_sees_a_difference_in_each_output(out):

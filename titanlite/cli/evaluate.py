@@ -61,10 +61,12 @@ def main(argv: list[str]) -> None:
 
 def _with_data(config: Config, flags: list[str], run: Config | None, name: str) -> Config:
     """Settle what is scored: what the flags name, or else what a checkpoint's `run` scored."""
+    from titanlite.evaluation.task_files import is_yaml_file
+
     given = config.flat(exclude_unset=True)
     if run and not config.job.config_file:
         config = config.replace(_inherited(run, given) | given)
-        own = [each for each in config.validation.tasks if each.lower().endswith((".yaml", ".yml"))]
+        own = list(filter(is_yaml_file, config.validation.tasks))
         if own and "validation.tasks" not in given:
             raise ConfigError(
                 f"{name} was validated on {own[0]}, and a task's YAML file can run code. If you "
@@ -99,8 +101,6 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     outranking = {key.replace("training.", "validation.") for key in given}
     # The checkpoint may be somebody else's, so it has no say in where this command writes.
     left_out = outranking | {"data.cache_folder"}
-    if "validation.tasks" in given:
-        left_out.add("validation.num_fewshot")
     return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in left_out}
 
 

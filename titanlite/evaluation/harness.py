@@ -30,6 +30,7 @@ from titanlite.data import Tokenizer
 from titanlite.errors import ConfigError, did_you_mean
 from titanlite.evaluation.packing import Query
 from titanlite.evaluation.queries import Task, encode_pairs, encode_texts, opening_id
+from titanlite.evaluation.task_files import is_yaml_file
 from titanlite.log import logger
 
 SEED = 1234  # the harness's own default, which decides the few-shot examples
@@ -139,12 +140,18 @@ class Harness:
 
     def _load(self, entry: str) -> tuple[str, Any]:
         """Return an entry's name, and its tasks and groups with their data."""
-        if entry.lower().endswith((".yaml", ".yml")):
+        if is_yaml_file(entry):
             path = Path(entry).resolve()
             table = yaml.load(path.read_bytes(), yaml.BaseLoader)  # this loader runs no !function
             if isinstance(table, dict) and isinstance(table.get("task"), list):
                 # A group's members are the harness's own tasks, or lie in the group's folder.
-                return table["group"], TaskManager(include_path=path.parent).load([table["group"]])
+                name, index = table["group"], TaskManager(include_path=path.parent)
+                if getattr(index.task_index.get(name), "yaml_path", None) != path:
+                    raise ConfigError(
+                        f"The harness does not find the group {name} in {entry}. The file must "
+                        "end in .yaml, and no other in its folder may define that name."
+                    )
+                return name, index.load([name])
             loaded = TaskManager(include_defaults=False).load([str(path)])
             return next(iter(loaded["tasks"])), loaded
         self._index = self._index or TaskManager()  # it reads thousands of files

@@ -28,6 +28,10 @@ def is_task_file(entry: str) -> bool:
     return formats.kind_of(entry) in (".jsonl", ".json")
 
 
+def is_yaml_file(entry: str) -> bool:
+    return entry.lower().endswith((".yaml", ".yml"))
+
+
 def read_task_file(path: str, tokenizer: Tokenizer, limit: int | None) -> Task:
     """Check the whole file, and return the task of its first `limit` items."""
     name = os.path.basename(path)

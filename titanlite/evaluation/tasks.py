@@ -20,7 +20,7 @@ from titanlite.evaluation.likelihood import likelihoods, own_passes
 from titanlite.evaluation.packing import Pass, Query, pack
 from titanlite.evaluation.progress import Progress
 from titanlite.evaluation.queries import Task
-from titanlite.evaluation.task_files import is_task_file, read_task_file
+from titanlite.evaluation.task_files import is_task_file, is_yaml_file, read_task_file
 from titanlite.log import logger
 from titanlite.parallel.world import World
 
@@ -68,7 +68,7 @@ def check_tasks(config: Config) -> None:
     """Refuse what can be seen without reading a task, before the slower parts of start-up."""
     entries, problems = config.validation.tasks, []
     for entry in entries:
-        is_file = is_task_file(entry) or entry.lower().endswith((".yaml", ".yml")) or "/" in entry
+        is_file = is_task_file(entry) or is_yaml_file(entry) or "/" in entry
         if is_file and os.environ.get("RANK", "0") == "0" and not os.path.isfile(entry):
             problems.append(f'validation.tasks has "{entry}", and there is no such local file.')
     others = [entry for entry in entries if not is_task_file(entry)]
@@ -77,7 +77,7 @@ def check_tasks(config: Config) -> None:
             f'validation.tasks has "{others[0]}", which needs lm-evaluation-harness. Install it '
             "with: pip install 'titanlite[eval]'. A .jsonl file of tasks needs nothing."
         )
-    if config.validation.num_fewshot and not others:
+    if config.validation.num_fewshot and entries and not others:
         problems.append(
             "validation.num_fewshot is for tasks of lm-evaluation-harness, and validation.tasks "
             "has none. Remove it, and write any examples into a file's contexts."
