@@ -15,6 +15,7 @@ from sentencepiece import SentencePieceTrainer
 from titanlite.cli import main
 from titanlite.data import load_tokenizer, make_batch
 from titanlite.data.packing import pack
+from titanlite.data.sources import has_unnamed_validation
 from titanlite.errors import ConfigError
 from titanlite.evaluation.token_bytes import count_bytes
 
@@ -133,3 +134,17 @@ def test_a_bad_set_is_refused_at_start_up(tmp_path, tables, message):
     flags = "--training.dataset", token_file(tmp_path), "--job.dump_folder", tmp_path / "run"
     with pytest.raises(ConfigError, match=message):
         trained(tiny(*flags, f"--validation.sets '[{tables}]'"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--training.dataset sample", True),
+        ("--training.dataset c4", False),
+        ("--training.dataset c4 --validation.steps 5", True),
+        ("--training.dataset ./own --validation.steps 5", False),
+        ("--training.dataset ./own --validation.fraction 0.1", True),
+    ],
+)
+def test_beside_tasks_a_default_dataset_is_scored_only_if_it_is_small(flags, expected):
+    assert has_unnamed_validation(tiny("--validation.tasks piqa", flags)) == expected

@@ -107,6 +107,8 @@ def open_data(
     sets = {}
     if config.validation.enable:
         sets = open_sets(config, tokenizer, vocab_size=vocab_size, training=parts)
+        if not sets and not unnamed:
+            logger.info("Validation has only tasks. For a loss too, set validation.dataset.")
     if not unnamed:
         return Corpus(config, tokenizer, parts, None, sets)
     held = _open_held_out(config, tokenizer, vocab_size, whole)

@@ -65,7 +65,11 @@ def has_unnamed_validation(config: Config) -> bool:
     validation = config.validation
     if validation.dataset or validation.dataset_path or validation.split or validation.fraction:
         return True
-    return not validation.sets and not (validation.tasks and _default_validation(config) is None)
+    if validation.sets or not validation.tasks:
+        return not validation.sets
+    # Naming a task must not bring in all of C4's validation split, which takes far longer to score.
+    default, limited = _default_validation(config), validation.samples or validation.steps != -1
+    return default == "sample" or bool(default and limited)
 
 
 def _default_validation(config: Config) -> str | None:
