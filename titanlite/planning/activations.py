@@ -1,6 +1,7 @@
 """Estimates the bytes that one microbatch takes in a stock block, and in the loss."""
 
 from titanlite.float8.recipe import FLOAT8_HEAD_SPAN
+from titanlite.planning import experts
 from titanlite.planning.workload import FORWARD_ONLY, Workload
 
 GATE_UP = "feed_forward.gate_up"
@@ -8,6 +9,12 @@ GATE_UP = "feed_forward.gate_up"
 
 def kept(work: Workload, mode: str) -> float:
     """Return the bytes that a block holds from its forward to its backward."""
+    if mode == FORWARD_ONLY:
+        return 0
+    return _kept_outside_experts(work, mode) + work.sparse_share * experts.kept(work, mode)
+
+
+def _kept_outside_experts(work: Workload, mode: str) -> float:
     shape, tp, cp = work.shape, work.layout.tensor, work.layout.context
     column = work.tokens * work.width  # the bytes of one number for each token
     residual = column * shape.dim / tp
@@ -15,8 +22,6 @@ def kept(work: Workload, mode: str) -> float:
     attention_inputs = column * (work.queries + 2 * work.keys)
     attention_output = column * work.queries
     gate_up = column * work.linears[GATE_UP][0]
-    if mode == FORWARD_ONLY:
-        return 0
     if mode == "full":
         return residual
     if mode in ("op", "lean"):
@@ -25,7 +30,8 @@ def kept(work: Workload, mode: str) -> float:
         if work.compiled:
             return total + (exchanged if cp > 1 else projected)
         # Uncompiled, checkpointing also holds results that backward never reads.
-        return total + projected + (cp > 1) * exchanged + (tp > 1) * residual
+        scattered = (tp > 1) * (1 - work.sparse_share) * residual
+        return total + projected + (cp > 1) * exchanged + scattered
     total = 2 * residual + attention_inputs + attention_output + gate_up
     if shape.qk_norm:
         total += projected + attention_output
@@ -66,7 +72,8 @@ def working(work: Workload, mode: str) -> float:
     if work.compiled and work.layout.tensor > 1 and mode in ("op", "lean"):
         # Attention's input is gathered again only after the fullest moment.
         per_token -= work.width * dim
-    return max(0, kept(work, "none") - kept(work, mode)) + work.tokens * per_token
+    recomputed = max(0, kept(work, "none") - kept(work, mode))
+    return recomputed + max(work.tokens * per_token, experts.gradients(work) * work.sparse_share)
 
 
 def loss(work: Workload) -> float:

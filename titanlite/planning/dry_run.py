@@ -18,11 +18,15 @@ from titanlite.shims.tensors import local
 from titanlite.shims.tracking import track_memory
 
 PASSES = 3  # a first, a middle and a last microbatch show all that gradient accumulation does
+# Each of these sends through a buffer as large as its result.
+_BUFFERED = (torch.ops.titanlite.dispatch.default, torch.ops.titanlite.combine.default)
 
 
 def dry_run(config: Config, policy: Policy, pipeline_rank: int = 0) -> int:
     """Return the peak bytes of tensors on a GPU, traced on fake ones."""
-    policy = dataclasses.replace(policy, attention_backend="prefer flash")
+    # Fake tensors have no scores to route by, so every expert gets the same number of tokens.
+    routing = bool(policy.shape.n_experts)
+    policy = dataclasses.replace(policy, attention_backend="prefer flash", forced_routing=routing)
     if ":" in config.optimizer.name:  # its step may read values, which fake tensors lack
         config = config.replace({"optimizer.name": "AdamW", "optimizer.options": {}})
     size = policy.layout.world_size
@@ -45,7 +49,7 @@ def trace_step(config: Config, policy: Policy, *, fake: bool = False) -> int:
     parts = build_parts(config, policy, world)
     if world.mesh is not None:
         world.weight_group()
-    with fake_tensors() if fake else contextlib.nullcontext(), track_memory() as tracker:
+    with fake_tensors() if fake else contextlib.nullcontext(), track_memory(_BUFFERED) as tracker:
         engine = assemble(config, policy, world, parts)
         for weight in engine.weights().values():
             local(weight).zero_()

@@ -56,14 +56,14 @@ def estimate_ranks(work: Workload) -> list[Estimate]:
 
 def state_bytes(work: Workload, stages: list[Stage]) -> State:
     """Return the state of the rank that runs these stages. A frozen weight has only itself."""
-    settings, trained = work.config.optimizer, work.trained(stages)
+    settings, trained = work.config.optimizer, work.stored_trained(stages)
     numbers = 2 * trained  # AdamW keeps two for each parameter, and Muon one
     if settings.name == "Muon":
-        numbers -= sum(each.trained_in_blocks for each in stages)
+        numbers -= sum(work.shard_of(x.trained_in_blocks, x.trained_experts) for x in stages)
     return State(
-        weights=4 * work.parameters(stages) / work.shards,
-        gradients=work.gradient_width * trained / work.shards,
-        optimizer=(4 if settings.moment_dtype == "float32" else 2) * numbers / work.shards,
+        weights=4 * work.stored(stages),
+        gradients=work.gradient_width * trained,
+        optimizer=(4 if settings.moment_dtype == "float32" else 2) * numbers,
     )
 
 
@@ -85,7 +85,11 @@ def _estimate(work: Workload, rank: int, kept: dict[str, float]) -> Estimate:
     update = Moment(
         gradients=state.gradients,
         buffers=working_copies(work),
-        update=max(_adamw_temporaries(work, stages), _muon_temporaries(work, stages)),
+        update=max(
+            _adamw_temporaries(work, stages),
+            _muon_temporaries(work, stages),
+            _muon_temporaries_of_experts(work),
+        ),
     )
     peak = max(*one_pass.moments(), update, key=sum)
     return Estimate(
@@ -108,7 +112,8 @@ def _adamw_temporaries(work: Workload, stages: list[Stage]) -> float:
     if fused or work.config.optimizer.moment_dtype == "float32":
         return 0
     table = work.table if work.blocks_and_tables(stages)[1] else 0
-    return 7 * 4 * max(_largest_matrix(work), table) / work.shards
+    stack = work.shard_of(0, work.trained_experts * 2 / 3)  # gate_up is the larger of the two
+    return 7 * 4 * max(max(_largest_matrix(work), table) / work.shards, stack)
 
 
 def _muon_temporaries(work: Workload, stages: list[Stage]) -> float:
@@ -126,3 +131,11 @@ def _muon_temporaries(work: Workload, stages: list[Stage]) -> float:
     owned = max(whole, min(MUON_ROUND, trained / work.shards))
     copies = 2 if work.shards * work.layout.tensor == 1 else 4
     return work.width * (copies * owned + whole) + 8 * matrix / work.shards
+
+
+def _muon_temporaries_of_experts(work: Workload) -> float:
+    """Return the same for experts, of which a rank orthogonalizes its own, a round at a time."""
+    if work.config.optimizer.name != "Muon":
+        return 0
+    batch = min(MUON_ROUND, work.shard_of(0, work.trained_experts * 2 / 3))
+    return batch * (3 * work.width + (work.width if work.policy.compile_update else 12))

@@ -26,7 +26,8 @@ def working_copies(work: Workload) -> float:
     if work.fsdp:
         return 0
     if work.width == 2:  # an untied embedding has no copy
-        return work.shape.n_layers * work.gathered_block + 2 * work.table
+        experts = work.ranks[0][0].experts
+        return work.shape.n_layers * work.gathered_block + 2 * (work.table + experts)
     # In float32 only the float8 layers have a copy, which takes 1 byte in the place of 4.
     return work.shape.n_layers * (4 * work.block - work.gathered_block) / 3
 
@@ -47,9 +48,17 @@ class Pass:
         self.stream = work.tokens * work.width * work.shape.dim  # the bytes between two blocks
         self.table_bytes = work.width * work.table
         # These count the parameters that get a gradient.
-        self.trained = work.trained(work.ranks[0])
+        [self.stage] = work.ranks[0]
+        self.trained = work.trained([self.stage]) + self.stage.trained_experts
         self.trained_block = work.trained_share * work.block
         self.trained_head = 0 if self.tied else work.trained_head
+        # These count them in a rank's shard, of the whole model and of the mean block.
+        self.stored = work.stored_trained([self.stage])
+        mean_experts = self.stage.trained_experts / max(1, work.backward_blocks)
+        self.stored_block = work.shard_of(self.trained_block, mean_experts)
+        # These are the bytes of a block's weights, and of its gradients before they are reduced.
+        self.block_bytes = work.gathered_block + work.width * work.experts
+        self.block_gradients = work.width * (self.trained_block + work.trained_experts)
         # A tied head's gradient waits, in the precision of compute, until the embedding's is added.
         self.waiting = work.width * work.trained_head if self.tied else 0
         # In backward, FSDP gathers a group's weights while the one after it is still running.
@@ -107,7 +116,7 @@ class Pass:
         """A block has recomputed its activations, and formed the first of its gradients."""
         working = activations.working(self.work, self.modes[block])
         return Moment(
-            gradients=self._gradients_before(block) + self.work.width * self.trained_block / 4,
+            gradients=self._gradients_before(block) + self.block_gradients / 4,
             activations=sum(self.kept[: block + 1]) + working,
             buffers=self._buffers_during(block),
         )
@@ -115,7 +124,7 @@ class Pass:
     def ending_backward_of(self, block: int) -> Moment:
         """A block has freed its activations, and holds all of its gradients unsharded."""
         return Moment(
-            gradients=self._gradients_before(block) + self.work.width * self.trained_block,
+            gradients=self._gradients_before(block) + self.block_gradients,
             activations=sum(self.kept[:block]) + 2 * self.stream,
             buffers=self._buffers_during(block),
         )
@@ -126,7 +135,7 @@ class Pass:
         return Moment(
             gradients=self._gradients_before(block),
             activations=sum(self.kept[:block]) + self.stream,
-            buffers=weights + self._reducing(self.trained_block),
+            buffers=weights + self._reducing(self.trained_block) + self._reducing_experts(),
         )
 
     def forming_the_embeddings_gradient(self) -> Moment:
@@ -134,10 +143,11 @@ class Pass:
         work, table = self.work, self.work.trained_embedding
         width = work.width if work.fsdp or self.tied else work.gradient_width
         gathered = self.table_bytes if self.frees_tables and work.regathers else 0
+        earlier = self._gradients(self.stored - table / work.shards)
         return Moment(
-            gradients=self._gradients(self.trained - table) + width * table + 2 * self.waiting,
+            gradients=earlier + width * table + 2 * self.waiting,
             activations=self.stream,
-            buffers=self._weights(0) + gathered + self._last_reduction(self.trained_block),
+            buffers=self._weights(0) + gathered + self._last_reduction(0),
         )
 
     def reducing_the_embeddings_gradient(self) -> Moment:
@@ -145,50 +155,51 @@ class Pass:
         table = self.work.trained_embedding
         weights = self._weights(0) if self.work.keeps_weights else 0
         return Moment(
-            gradients=self._gradients(self.trained - table),
+            gradients=self._gradients(self.stored - table / self.work.shards),
             buffers=weights + self._reducing(table),
         )
 
     def _gradients(self, finished: float) -> float:
-        """Return the bytes of the stored gradients, once this many parameters have got theirs."""
+        """Return the bytes of the stored gradients, once this much of the shard has got its own."""
         work, accumulates = self.work, self.work.layout.accumulation > 1
         if work.keeps_gradients:
             return 4 * self.trained
         # Offloaded gradients stay on the device only while they await the sum over replicas.
         if work.offloaded and not (accumulates and work.layout.replicate > 1):
             return 0
-        return work.gradient_width * (self.trained if accumulates else finished) / work.shards
+        return work.gradient_width * (self.stored if accumulates else finished)
 
     def _gradients_before(self, block: int) -> float:
         """Return the bytes of the gradients that exist when backward reaches this block."""
         later_blocks = len(self.modes) - 1 - block
-        return self._gradients(later_blocks * self.trained_block + self.trained_head) + self.waiting
+        finished = later_blocks * self.stored_block + self.trained_head / self.work.shards
+        return self._gradients(finished) + self.waiting
 
     def _weights(self, blocks: int) -> float:
         """Return the bytes of the weights that stay gathered while these blocks await backward."""
         work = self.work
         if not work.fsdp:
             return working_copies(work)
+        mean_block = work.gathered_block + work.width * self.stage.experts / len(self.modes)
         if work.keeps_weights:
-            return len(self.modes) * work.gathered_block + (2 - self.tied) * self.table_bytes
+            return len(self.modes) * mean_block + (2 - self.tied) * self.table_bytes
         if work.regathers:
             return self.table_bytes if self.tied else 0
-        return blocks * work.gathered_block + self.table_bytes
+        return blocks * mean_block + self.table_bytes
 
     def _prefetched(self, block: int) -> float:
         """Return the bytes of the group before this block, which backward will need next."""
         if not self.prefetches:
             return 0
         if block > 0:
-            return self.work.gathered_block
+            return self.block_bytes
         return 0 if self.tied else self.table_bytes
 
     def _buffers_during(self, block: int) -> float:
         """Return the bytes of FSDP's buffers while this block runs its backward."""
-        own = self.work.gathered_block if self.work.regathers else 0
-        previous = self.trained_head if block == len(self.modes) - 1 else self.trained_block
+        own = self.block_bytes if self.work.regathers else 0
         weights = self._weights(block + 1) + own + self._prefetched(block)
-        return weights + self._last_reduction(previous)
+        return weights + self._last_reduction(block + 1)
 
     def _reducing(self, parameters: float) -> float:
         """Return the bytes that FSDP needs to reduce these parameters' gradients.
@@ -200,6 +211,19 @@ class Pass:
         beside = max(work.width, 4 / work.shards + division_copy(work))
         return parameters * (4 + beside) if work.fsdp else 0
 
-    def _last_reduction(self, parameters: float) -> float:
-        """Return the bytes of that float32 buffer, which FSDP frees at its next reduction."""
+    def _reducing_experts(self) -> float:
+        """Return the same for a block's experts, which other ranks share."""
+        work, layout = self.work, self.work.layout
+        copy = 4 if layout.expert_shard == 1 and layout.expert_replicate > 1 else 0
+        beside = max(work.width, 4 / layout.expert_shard + copy)
+        return work.trained_experts * (4 + beside) if work.fsdp else 0
+
+    def _last_reduction(self, group: int) -> float:
+        """Return the bytes of a group's float32 buffer, which FSDP frees at its next reduction.
+
+        The groups are numbered as the blocks are, and the head comes after them.
+        """
+        parameters = self.trained_block + self.work.trained_experts
+        if group == len(self.modes):
+            parameters = self.trained_head
         return 4 * parameters if self.work.fsdp and not self.work.keeps_gradients else 0

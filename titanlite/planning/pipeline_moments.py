@@ -8,7 +8,7 @@ backward, and holds its activations for that long.
 from collections.abc import Iterator
 
 from titanlite.config.checks import ZERO_BUBBLE
-from titanlite.planning import activations
+from titanlite.planning import activations, experts
 from titanlite.planning.moments import Moment, division_copy
 from titanlite.planning.workload import Stage, Workload
 
@@ -25,9 +25,9 @@ class PipelinePass:
         # Unless every forward comes before the first backward, the gradients are there all along.
         self.alternates = sum(self.in_flight) < work.microbatches * len(self.stages)
 
-        self.unsharded = 4 * work.trained(self.stages)  # the gradients of this pass
+        self.unsharded = self._unsharded(self.stages)  # the gradients of this pass
         earlier_passes = work.layout.accumulation > 1 and not work.offloaded
-        self.sharded = self.unsharded / work.shards if earlier_passes else 0
+        self.sharded = 4 * work.stored_trained(self.stages) if earlier_passes else 0
         self.gradients = self.sharded + (self.unsharded if self.alternates else 0)
 
         self.kept = [  # for one microbatch, in each stage
@@ -36,7 +36,8 @@ class PipelinePass:
         ]
         pairs = zip(self.in_flight, self.kept, strict=True)
         self.activations = sum(count * size for count, size in pairs) + self._deferred()
-        self.working = work.width * work.trained_share * work.block / 4 + max(
+        trained_block = work.trained_share * work.block + work.trained_experts
+        self.working = work.width * trained_block / 4 + max(
             activations.working(work, stage.blocks[-1]) for stage in self.stages
         )
         self.other_losses = self._other_losses()
@@ -64,7 +65,7 @@ class PipelinePass:
 
     def ending_the_first_backward(self) -> Moment:
         """The rank's last stage has freed one microbatch, and has all its gradients."""
-        formed = self.unsharded if self.alternates else 4 * self.work.trained(self.stages[-1:])
+        formed = self.unsharded if self.alternates else self._unsharded(self.stages[-1:])
         held = self.activations - self.kept[-1] + self.working
         return Moment(self.sharded + formed, held, self.other_losses, self.buffers)
 
@@ -79,6 +80,10 @@ class PipelinePass:
         growth = self.largest_group * (4 - self.work.width + division_copy(self.work))
         return Moment(gradients=self.sharded + self.unsharded, buffers=self.buffers + growth)
 
+    def _unsharded(self, stages: list[Stage]) -> float:
+        """Return the bytes of these stages' whole float32 gradients."""
+        return 4 * (self.work.trained(stages) + sum(each.trained_experts for each in stages))
+
     def _buffers(self) -> float:
         """Return the bytes of the gathered weights, and of what the stages receive into."""
         work = self.work
@@ -86,7 +91,8 @@ class PipelinePass:
         # torch gives every microbatch a buffer of its own, for each neighbour of a stage.
         neighbours = sum(2 - each.embedding - each.head for each in self.stages)
         receiving = work.microbatches * neighbours * self.stream
-        return blocks * work.gathered_block + tables * work.width * work.table + receiving
+        others = tables * work.table + sum(each.experts for each in self.stages)
+        return blocks * work.gathered_block + work.width * others + receiving
 
     def _other_losses(self) -> float:
         """Return the bytes that the head holds for all but one of the microbatches in flight.
@@ -109,12 +115,15 @@ class PipelinePass:
             return 0
         work = self.work
         blocks = work.blocks_and_tables(self.stages)[0] / len(self.stages)
-        outputs = sum(rows for rows, _ in work.linears.values())
-        return work.layout.pipeline / 2 * blocks * work.tokens * work.width * outputs
+        outputs = work.tokens * work.width * sum(rows for rows, _ in work.linears.values())
+        routed = experts.routed(work)
+        outputs += work.sparse_share * (routed.rows + 2 * routed.hidden)
+        return work.layout.pipeline / 2 * blocks * outputs
 
     def _largest_group(self, stage: Stage) -> float:
         """Count the trained parameters of the largest group that FSDP reduces in this stage."""
         block = self.work.block if stage.trained_in_blocks else 0
+        block += self.work.trained_experts if stage.trained_experts else 0
         tables = stage.embedding * self.work.trained_embedding, stage.head * self.work.trained_head
         return max(block, *tables)
 

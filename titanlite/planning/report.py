@@ -19,7 +19,7 @@ from titanlite.planning.memory import (
     usable_gib,
 )
 from titanlite.planning.search import Candidate
-from titanlite.planning.speed import ATTENTION, MEMORY, estimate_speed
+from titanlite.planning.speed import ATTENTION, GROUPED, MEMORY, estimate_speed
 from titanlite.planning.traffic import LINK
 from titanlite.planning.workload import Workload
 
@@ -29,12 +29,13 @@ LABELS = {"buffers": "gathered weights and buffers"}
 
 def make_plan(work: Workload, device: Device) -> Plan:
     """Return the facts of a plan, under the keys that docs/planning.md lists."""
-    training = work.config.training
+    training, inventory = work.config.training, work.policy.inventory
     ranks, speed = estimate_ranks(work), estimate_speed(work, device)
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].total)
-    counts = count_model(work.policy.inventory, work.shape, training.seq_len)
+    counts = count_model(inventory, work.shape, training.seq_len)
     return {
         "parameters": counts.parameters,
+        "active_parameters": sum(x.active(work.shape) for x in inventory.weights.values()),
         "flops_per_token": counts.flops_per_token,
         "layout": dataclasses.asdict(work.layout),
         "fits": ranks[fullest].total <= usable_gib(device.memory_gib),
@@ -65,8 +66,9 @@ def candidate_facts(candidate: Candidate) -> Plan:
 def render(plan: Plan, work: Workload) -> str:
     """Return a plan as text."""
     config, layout = work.config, work.layout
+    active = f"{plan['active_parameters']:,} of them active, " if work.shape.n_experts else ""
     lines = [
-        f"{model_title(config.model)}: {plan['parameters']:,} parameters, "
+        f"{model_title(config.model)}: {plan['parameters']:,} parameters, {active}"
         f"{plan['flops_per_token'] / 1e9:,.2f} GFLOP per token",
         f"Layout: {layout}. A step is {layout.global_batch} sequences of {config.training.seq_len} "
         f"tokens, in microbatches of {layout.microbatch}. Checkpointing: {_checkpointing(work)}.",
@@ -74,6 +76,7 @@ def render(plan: Plan, work: Workload) -> str:
         *_memory_lines(plan),
         "",
         *_speed_lines(plan, config.training.steps),
+        *_routing_lines(work),
         *_float8_lines(plan),
         "",
         *_cost_lines(plan, config),
@@ -129,6 +132,15 @@ def _speed_lines(plan: Plan, steps: int) -> list[str]:
         f"  {LINK:.0%} of {device['link_gbs']:g} GB/s within a host of {device['per_host']} GPUs, "
         f"and of {device['network_gbs']:g} GB/s per GPU between hosts.",
     ]
+
+
+def _routing_lines(work: Workload) -> list[str]:
+    if not work.shape.n_experts:
+        return []
+    lines = [f"Also assumed: balanced routing, and experts at {GROUPED:.0%} of the matmuls' rate."]
+    if work.layout.expert > 1:
+        lines.append("  A rank whose experts get more than their share takes more memory and time.")
+    return lines
 
 
 def _cost_lines(plan: Plan, config: Config) -> list[str]:

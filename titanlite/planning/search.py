@@ -52,11 +52,22 @@ class Candidate(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """The degrees that divide one data-parallel rank's work."""
+    """The degrees that divide one data-parallel rank's work, and that which borrows its ranks."""
 
     tensor: int
     context: int
     pipeline: int
+    expert: int
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks that read the same sequences."""
+        return self.tensor * self.context * self.pipeline
+
+    @property
+    def unit(self) -> int:
+        """The number of which the world's size must be a multiple."""
+        return math.lcm(self.tensor * self.context, self.expert) * self.pipeline
 
 
 class Search:
@@ -69,10 +80,11 @@ class Search:
         self.room = usable_gib(device.memory_gib)
         most_stages = 1 if shape.tie_embeddings else min(shape.n_layers, MOST_STAGES)
         self.splits = [
-            _Split(tp, cp, pp)
+            _Split(tp, cp, pp, ep)
             for tp in divisors(shape.n_kv_heads)
             for cp in divisors(shape.n_heads // tp)
             for pp in range(1, most_stages + 1)
+            for ep in divisors(shape.n_experts or 1)
             if tp <= device.per_host
         ]
         self._accepted: dict[tuple[bool, bool], bool] = {}
@@ -118,9 +130,10 @@ class Search:
                 leanest = self._leanest(size, split)
                 return leanest is not None and leanest.fits
 
-            sizes = range(math.prod(split), smallest or MOST_RANKS + 1, math.prod(split))
+            sizes = range(split.unit, smallest or MOST_RANKS + 1, split.unit)
             possible = [n for n in sizes if (n < host or n % host == 0) and self._share(n, split)]
             # More ranks never hold more each, so one look at the largest can rule a split out.
+            # Beyond a rank for each expert that may fail, but the answer is still one that fits.
             if possible and fits(possible[-1]):
                 smallest = possible[bisect.bisect_left(possible, True, key=fits)]
         return smallest
@@ -145,22 +158,25 @@ class Search:
 
     def _share(self, world_size: int, split: _Split) -> int:
         """Count a data-parallel rank's sequences in a step, or return 0 if the split is invalid."""
-        data, spare = divmod(world_size, math.prod(split))
-        share, left = (0, 0) if spare else divmod(self.global_batch(world_size), data)
+        if world_size % split.unit:
+            return 0
+        share, left = divmod(self.global_batch(world_size), world_size // split.ranks)
         return 0 if left or share < split.pipeline else share
 
     def _layouts(self, world_size: int, split: _Split) -> Iterator[Changes]:
         """Yield the choices of replicas, microbatch and schedule for a split, the leanest first."""
         if not (share := self._share(world_size, split)):
             return
-        data, training = world_size // math.prod(split), self.config.training
+        data, training = world_size // split.ranks, self.config.training
         overlapped = self.config.parallelism.enable_async_tensor_parallel and split.tensor > 1
         largest = max(1, MOST_TOKENS * split.context // training.seq_len)
         sizes = [n for n in divisors(share) if n <= largest]
         # With several replicas, each has a power of two of shards.
         replicas = [n for n in divisors(data) if n == 1 or (data // n).bit_count() == 1]
         for replicate, size in itertools.product(replicas, sizes):
-            weights_and_gradients = 8 * self.shape.parameters * replicate / world_size / GIB
+            # Expert parallelism may spread the experts over the replicas too.
+            copies = min(replicate, world_size // (split.pipeline * split.expert))
+            weights_and_gradients = 8 * self.shape.parameters * copies / world_size / GIB
             hopeless = weights_and_gradients > self.room and not training.enable_cpu_offload
             if replicate > 1 and hopeless:
                 return
@@ -172,6 +188,7 @@ class Search:
                 "parallelism.tensor_parallel_degree": split.tensor,
                 "parallelism.context_parallel_degree": split.context,
                 "parallelism.pipeline_parallel_degree": split.pipeline,
+                "parallelism.expert_parallel_degree": split.expert,
                 "parallelism.enable_async_tensor_parallel": overlapped,
             }
             if split.pipeline == 1:
@@ -193,7 +210,8 @@ class Search:
         except ConfigError:
             return None
         # Trying a user's optimizer takes time, and its verdict depends only on what is split.
-        kind = (work.shards * work.layout.tensor > 1, work.layout.pipeline > 1)
+        layout = work.layout
+        kind = (work.shards * layout.tensor * layout.expert > 1, layout.pipeline > 1)
         if kind not in self._accepted:
             try:
                 check_with_torch(work)

@@ -3,18 +3,21 @@
 Matmuls and attention are timed by their FLOPs, and everything else by the bytes that it moves.
 """
 
+import functools
 from typing import NamedTuple
 
 from titanlite.config.checks import ZERO_BUBBLE
 from titanlite.config.devices import Device
-from titanlite.config.roles import Role, count_model, stock_inventory
+from titanlite.config.roles import Role, count_model, expert_roles, linear_roles
+from titanlite.planning import experts
 from titanlite.planning.memory import state_bytes
 from titanlite.planning.traffic import Traffic, fetches, forwards, reductions, traffic
 from titanlite.planning.workload import FORWARD_ONLY, Stage, Workload
 
 MEMORY = 0.8  # the share of the memory's bandwidth that a kernel reaches
-# These two are shares of the rate that the device sustains in large matmuls.
+# These three are shares of the rate that the device sustains in large matmuls.
 ATTENTION = 0.7
+GROUPED = 0.85  # the experts' grouped matmuls
 FLOAT8 = {"tensorwise": 0.95, "rowwise": 0.85, "rowwise_with_gw_hp": 0.85}
 FLOAT32 = 1 / 16  # the share of the bfloat16 rate that is left without tensor cores
 # The host takes this long to launch a block's forward and backward.
@@ -23,6 +26,9 @@ EAGER_LAUNCH_SECONDS = 4e-3
 HIDDEN = 0.85  # the share of a collective that is hidden, if it has computation to overlap with
 ASYNC_HIDDEN = 0.5  # the share of tensor parallelism's collectives that async TP hides
 HOST_GBS = 20  # between a GPU and host memory, and in the host's optimizer
+
+# The search asks for these thousands of times.
+_linear_roles, _expert_roles = map(functools.lru_cache(maxsize=16), (linear_roles, expert_roles))
 
 
 class Speed(NamedTuple):
@@ -53,7 +59,7 @@ def _rank_seconds(
         microbatch += _head_seconds(work, device)
     seconds = forwards(work) * microbatch + _moving(device, _copied_bytes(work, stages))
     seconds += sent["tensor"].seconds * (1 - ASYNC_HIDDEN * work.policy.async_tp)
-    seconds += sent["context"].seconds + sent["pipeline"].seconds
+    seconds += sum(sent[axis].seconds for axis in ("context", "pipeline", "expert") if axis in sent)
     shard, replicate = sent["shard"].seconds, sent["replicate"].seconds
     if work.layout.pipeline > 1:
         # A rank idles for this many microbatches, while the pipeline fills and drains.
@@ -72,45 +78,60 @@ def _rank_seconds(
 
 def _copied_bytes(work: Workload, stages: list[Stage]) -> float:
     """Return the bytes that a step reads and writes to cast weights and to collect gradients."""
+    weights = work.parameters(stages) + sum(stage.experts for stage in stages)
     if work.fsdp:
         # A rank casts its own shard. Only under offloading is a gather's result copied again.
-        per_weight = fetches(work) * (4 + work.width) / work.shards
-        per_weight += fetches(work) * 2 * work.width * work.policy.offload
+        copied = fetches(work) * (4 + work.width) * work.stored(stages)
+        copied += fetches(work) * 2 * work.width * work.policy.offload * weights
     elif work.width == 2:  # a compiled update writes the bfloat16 copy along with the weight
-        per_weight = 2 if work.policy.compile_update else 6
+        copied = (2 if work.policy.compile_update else 6) * weights
     else:
-        per_weight = 0
+        copied = 0
     # Each microbatch's gradients are widened, and then added up or packed for a reduction.
     per_gradient = 0 if work.policy.narrow_gradients else forwards(work) * (work.width + 8)
-    return per_weight * work.parameters(stages) + per_gradient * work.trained(stages)
+    trained = work.trained(stages) + sum(stage.trained_experts for stage in stages)
+    return copied + per_gradient * trained
 
 
 def _update_seconds(work: Workload, device: Device, stages: list[Stage]) -> float:
     # The update reads and writes the weights and the moments. It reads the gradients twice, the
     # first time for their norm.
     state = state_bytes(work, stages)
-    moved = 2 * (4 * work.trained(stages) / work.shards + state.gradients + state.optimizer)
+    moved = 2 * (4 * work.stored_trained(stages) + state.gradients + state.optimizer)
     seconds = _moving(device, moved)
     if work.offloaded:
         uploads = state.weights * (fetches(work) + work.regathers * forwards(work))
         seconds += (moved + uploads + state.gradients * reductions(work)) / (HOST_GBS * 1e9)
     if work.config.optimizer.name == "Muon":
         # Each matrix takes five rounds of three matmuls, on one of the ranks that shard it.
-        sizes = map(sorted, work.shape.linears.values())
-        flops = sum(10 * short * short * (2 * long + short) for short, long in sizes)
+        shape, dense = work.shape, 1 - work.sparse_share
+        flops = sum(
+            _orthogonalizing(*size) * (dense if kind.startswith("feed_forward") else 1)
+            for kind, size in shape.linears.items()
+        )
         blocks = sum(stage.trained_in_blocks for stage in stages) / work.block
-        seconds += blocks * flops / (work.shards * work.layout.tensor) / _rate(work, device)
+        flops *= blocks / (work.shards * work.layout.tensor)
+        if stored := work.shard_of(0, sum(stage.trained_experts for stage in stages)):
+            matrices = stored / (shape.dim * shape.expert_dim)
+            flops += matrices * _orthogonalizing(shape.dim, shape.expert_dim)
+        seconds += flops / _rate(work, device)
     return seconds
+
+
+def _orthogonalizing(*size: int) -> int:
+    """Count Muon's FLOPs for one matrix."""
+    short, long = sorted(size)
+    return 10 * short * short * (2 * long + short)
 
 
 def _block_seconds(work: Workload, device: Device, mode: str) -> float:
     """Return the time of a block's forward and backward, for one microbatch."""
     if mode == FORWARD_ONLY:  # forward is one of the two or three matmuls of each layer
         return _block_seconds(work, device, "none") / (2 + work.trained_share)
-    declared, seconds = stock_inventory(work.shape).block_linears, 0.0
+    roles, seconds = _linear_roles(work.shape), _mixture_seconds(work, device, mode)
     for kind, (rows, columns) in work.linears.items():
         # A layer multiplies for its output, its input's gradient and its weight's gradient.
-        matmuls = 2 + work.trained_share + _is_recomputed(declared[f"layers.0.{kind}"].role, mode)
+        matmuls = 2 + work.trained_share + _is_recomputed(roles[kind], mode)
         wide = work.trained_share if work.recipe == "rowwise_with_gw_hp" else 0
         narrow = work.float8[kind] * (matmuls - wide)
         seconds += (matmuls - narrow) * _matmul_seconds(work, device, rows, columns)
@@ -125,6 +146,24 @@ def _block_seconds(work: Workload, device: Device, mode: str) -> float:
     passes = (3 if mode == "none" else 4) * (1 if work.compiled else 3)
     seconds += _moving(device, passes * work.tokens * work.width * columns)
     return max(seconds, COMPILED_LAUNCH_SECONDS if work.compiled else EAGER_LAUNCH_SECONDS)
+
+
+def _mixture_seconds(work: Workload, device: Device, mode: str) -> float:
+    """Return the time that the mean block spends in its router and its experts."""
+    if not work.sparse_share:
+        return 0
+    shape, flops, operands = work.shape, 0.0, 0.0
+    for key, role in _expert_roles(shape).items():
+        _, rows, columns = shape.expert_sizes[key]
+        matmuls = 2 + bool(work.trained_experts) + _is_recomputed(role, mode)
+        flops += matmuls * 2 * work.routed_rows * rows * columns / GROUPED
+        operands += matmuls * work.routed_rows * (rows + columns)
+        operands += matmuls * work.own_experts * rows * columns
+    # The router multiplies in float32.
+    router = 2 * work.tokens / work.layout.tensor * shape.n_experts * shape.dim
+    flops += (3 + (mode == "full")) * router / (FLOAT32 if work.width == 2 else 1)
+    moved = work.width * operands + experts.moved(work, mode)
+    return work.sparse_share * (flops / _rate(work, device) + _moving(device, moved))
 
 
 def _is_recomputed(role: Role, mode: str) -> bool:

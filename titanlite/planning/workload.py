@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from titanlite.config import Config, Shape
@@ -24,14 +25,17 @@ class Stage(NamedTuple):
     blocks: tuple[str, ...]  # each block's entry in Workload.modes
     embedding: bool
     head: bool
-    trained_in_blocks: float  # its blocks' parameters that are not frozen
+    trained_in_blocks: float  # its blocks' parameters that are not frozen, apart from experts
+    experts: float  # the parameters of the experts that a rank runs in its blocks
+    trained_experts: float
     remote_neighbours: int  # how many of the stages before and after it are on another rank
 
 
 class Workload:
     """The sizes on one rank. A table is the embedding's or the head's matrix.
 
-    Parameters are counted for one tensor-parallel rank, before FSDP shards them.
+    Parameters are counted for one tensor-parallel and expert-parallel rank, before FSDP shards
+    them. If only some blocks have experts, a block's activations and its time are their mean.
     """
 
     def __init__(self, config: Config, policy: Policy) -> None:
@@ -51,7 +55,8 @@ class Workload:
         self.linears = _matrix_sizes(shape, tp)
         self.float8 = _converted_shares(shape, policy.float8)
         self._counts = _count_parameters(policy.inventory, shape)
-        self.block = self._counts.in_blocks / shape.n_layers / tp  # the mean block's parameters
+        # These are the mean block's parameters, apart from its experts.
+        self.block = self._counts.in_blocks / shape.n_layers / tp
         self.table = shape.vocab_size * shape.dim / tp
         self.trained_embedding = self.table * self._counts.trains_embedding
         self.trained_head = self.table * self._counts.trains_head
@@ -59,6 +64,17 @@ class Workload:
         self.backward_blocks = shape.n_layers - self.modes.count(FORWARD_ONLY)
         trained = sum(self._counts.trained_by_block) / tp
         self.trained_share = trained / self.block / max(1, self.backward_blocks)
+
+        self.sparse_share = self._counts.sparse_blocks / shape.n_layers
+        self.routed_rows = self.tokens * shape.experts_per_token / tp  # one for each assignment
+        # FSDP shards whole experts, and pads those that a rank runs to a multiple of its ranks.
+        stored = math.ceil(shape.n_experts / layout.expert / layout.expert_shard)
+        self.own_experts = stored * layout.expert_shard
+        self._own_share = self.own_experts / max(1, shape.n_experts)
+        # These are the parameters of the experts that a rank runs in one sparse block.
+        self.experts = self._own_share * max(self._counts.experts_by_block)
+        self.trained_experts = self._own_share * max(self._counts.trained_experts_by_block)
+
         # These are the columns of the queries and of the keys. Context parallelism copies KV heads
         # until each rank has one.
         self.queries = shape.n_heads * shape.head_dim // tp
@@ -73,7 +89,7 @@ class Workload:
 
     @functools.cached_property
     def gathered_block(self) -> float:
-        """The bytes of a block's weights, as its matmuls get them."""
+        """The bytes of a block's weights, as its matmuls get them, apart from its experts."""
         recipe = self.policy.float8
         narrow = bool(recipe and recipe.gathers_weights) or self.policy.early_float8_casts
         converted = sum(math.prod(size) * self.float8[kind] for kind, size in self.linears.items())
@@ -84,7 +100,8 @@ class Workload:
         """Each block's checkpointing mode, or FORWARD_ONLY if backward never reaches it."""
         frozen = 0
         if not self.trained_embedding and self.layout.pipeline == 1:
-            frozen = len(list(itertools.takewhile(operator.not_, self._counts.trained_by_block)))
+            counts = self._counts.trained_by_block, self._counts.trained_experts_by_block
+            frozen = len(list(itertools.takewhile(operator.not_, map(operator.add, *counts))))
         return (FORWARD_ONLY,) * frozen + self.policy.recompute[frozen:]
 
     @functools.cached_property
@@ -99,6 +116,8 @@ class Workload:
                 embedding=layers.start == 0,
                 head=layers.stop == self.shape.n_layers,
                 trained_in_blocks=sum(self._counts.trained_by_block[own]) / self.layout.tensor,
+                experts=self._own_share * sum(self._counts.experts_by_block[own]),
+                trained_experts=self._own_share * sum(self._counts.trained_experts_by_block[own]),
                 remote_neighbours=sum(other != rank for other in nearby),
             )
             ranks[rank].append(stage)
@@ -110,17 +129,29 @@ class Workload:
         return sum(len(each.blocks) for each in stages), tables
 
     def parameters(self, stages: list[Stage]) -> float:
-        """Count these stages' parameters."""
+        """Count these stages' parameters, apart from experts."""
         blocks, tables = self.blocks_and_tables(stages)
         return blocks * self.block + tables * self.table
 
     def trained(self, stages: list[Stage]) -> float:
-        """Count these stages' parameters that are not frozen."""
+        """Count these stages' parameters that are not frozen, apart from experts."""
         head = 0 if self.shape.tie_embeddings else self.trained_head
         return sum(
             each.trained_in_blocks + each.embedding * self.trained_embedding + each.head * head
             for each in stages
         )
+
+    def stored(self, stages: list[Stage]) -> float:
+        """Count the parameters in a rank's shard of these stages, with the experts."""
+        return self.shard_of(self.parameters(stages), sum(each.experts for each in stages))
+
+    def stored_trained(self, stages: list[Stage]) -> float:
+        """Count those of them that are not frozen."""
+        return self.shard_of(self.trained(stages), sum(each.trained_experts for each in stages))
+
+    def shard_of(self, parameters: float, experts: float) -> float:
+        """Return a rank's share of some parameters and some experts, which FSDP divides apart."""
+        return parameters / self.shards + experts / self.layout.expert_shard
 
 
 def plan_workload(
@@ -151,8 +182,11 @@ def check_with_torch(work: Workload) -> None:
 
 
 class _Counts(NamedTuple):
-    in_blocks: int
+    in_blocks: int  # this and the next leave out the experts
     trained_by_block: tuple[int, ...]
+    experts_by_block: tuple[int, ...]
+    trained_experts_by_block: tuple[int, ...]
+    sparse_blocks: int
     trains_embedding: bool
     trains_head: bool
 
@@ -160,24 +194,39 @@ class _Counts(NamedTuple):
 # The search builds thousands of workloads, which share the answers of these three functions.
 @functools.lru_cache(maxsize=16)
 def _count_parameters(inventory: Inventory, shape: Shape) -> _Counts:
-    trained = [0] * shape.n_layers
+    trained, experts, trained_experts = ([0] * shape.n_layers for _ in range(3))
     for name, each in inventory.weights.items():
-        if name.startswith("layers.") and each.trainable:
-            trained[int(name.split(".")[1])] += each.numel
+        if name.startswith("layers."):
+            block = int(name.split(".")[1])
+            experts[block] += each.numel * each.role.experts
+            (trained_experts if each.role.experts else trained)[block] += each.numel * each.trainable
     embedding = inventory.count("embedding.", trainable_only=True) > 0
     head = embedding if shape.tie_embeddings else inventory.count("head.", trainable_only=True) > 0
-    return _Counts(inventory.count("layers."), tuple(trained), embedding, head)
+    return _Counts(
+        in_blocks=inventory.count("layers.") - sum(experts),
+        trained_by_block=tuple(trained),
+        experts_by_block=tuple(experts),
+        trained_experts_by_block=tuple(trained_experts),
+        sparse_blocks=len(shape.sparse_layers),
+        trains_embedding=embedding,
+        trains_head=head,
+    )
 
 
 @functools.lru_cache(maxsize=64)
 def _matrix_sizes(shape: Shape, tp: int) -> dict[str, tuple[int, ...]]:
-    """Return the size of each of the stock block's matrices, on one tensor-parallel rank."""
+    """Return the size of each of the mean block's matrices, on one tensor-parallel rank."""
+    if shape.n_experts:  # the few dense layers count as a narrower one in every block
+        width = shape.ffn_dim * len(shape.dense_layers) // shape.n_layers
+        sizes = _matrix_sizes(replace(shape, n_experts=0, ffn_dim=width), tp)
+        return {kind: size if all(size) else (0, 0) for kind, size in sizes.items()}
     roles = linear_roles(shape)
     return {kind: Weight(size, roles[kind]).split_size(tp) for kind, size in shape.linears.items()}
 
 
 @functools.lru_cache(maxsize=256)
 def _converted_shares(shape: Shape, recipe: Recipe | None) -> dict[str, float]:
-    """Return, for each of a block's matmuls, the share of the blocks in which it is float8."""
+    """Return, for each of a block's matmuls, the share of such layers that are float8."""
     converted = Counter(map(kind_of, recipe.layers if recipe else ()))
-    return {kind: converted[kind] / shape.n_layers for kind in shape.linears}
+    layers = Counter(map(kind_of, stock_inventory(shape).block_linears))
+    return {kind: converted[kind] / max(1, layers[kind]) for kind in shape.linears}

@@ -7,7 +7,7 @@ compiled code.
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,8 +29,10 @@ class Tracker(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, buffered: Collection[Any] = ()) -> None:
+        """Nothing inside an operator is seen. The `buffered` ones briefly hold two results."""
         super().__init__()
+        self._buffered = buffered
         self.changes: list[tuple[int, int]] = []  # (which storage, by how many bytes)
         self._live: dict[int, list[int]] = {}  # by the storage's id: [which, its bytes]
 
@@ -49,6 +51,8 @@ class Tracker(TorchDispatchMode):
         for each in tree_leaves(result):
             if type(each) in (Tensor, FakeTensor) and each.device.type != "meta":
                 self.note(each.untyped_storage())
+        if function in self._buffered:
+            self.changes += [(-1, result.nbytes), (-1, -result.nbytes)]
         return result
 
     def note(self, storage: torch.UntypedStorage) -> None:
@@ -77,9 +81,9 @@ class Tracker(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def track_memory() -> Iterator[Tracker]:
+def track_memory(buffered: Collection[Any] = ()) -> Iterator[Tracker]:
     """Track the tensors made in here. Compiled code counts only if it is first loaded in here."""
-    tracker, resize = Tracker(), torch.UntypedStorage.resize_
+    tracker, resize = Tracker(buffered), torch.UntypedStorage.resize_
     infer = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def resize_and_note(storage: torch.UntypedStorage, size: int) -> None:
