@@ -67,6 +67,17 @@ def state_bytes(work: Workload, stages: list[Stage]) -> State:
     )
 
 
+def least_gib(work: Workload) -> float:
+    """Return what the mean rank holds at least, with any microbatch, schedule or checkpointing."""
+    stages = [each for rank in work.ranks for each in rank]
+    state = State(0, 0, 0) if work.offloaded else state_bytes(work, stages)
+    gradients = 2 * work.stored_trained(stages) * (not work.offloaded)
+    if work.layout.pipeline > 1:  # a pass ends with whole gradients, and with gathered experts
+        gradients = 4 * (work.trained(stages) + sum(each.trained_experts for each in stages))
+        gradients += work.width * sum(each.experts for each in stages)
+    return (state.weights + state.optimizer + gradients) / work.layout.pipeline / GIB
+
+
 def checkpoint_bytes(work: Workload) -> int:
     """Return the size of one checkpoint's tensors: float32 weights and the optimizer's moments."""
     settings = work.config.optimizer

@@ -1,10 +1,12 @@
 """Searches for the fastest settings that fit. It varies only what leaves a run's results alone."""
 
 import bisect
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from titanlite.config import Config, Shape
 from titanlite.config.devices import Device
@@ -12,14 +14,15 @@ from titanlite.config.roles import Inventory
 from titanlite.config.shapes import divisors
 from titanlite.errors import ConfigError
 from titanlite.planning.changes import Changes, as_flags, vary
-from titanlite.planning.memory import GIB, MARGIN, estimate_ranks, usable_gib
-from titanlite.planning.speed import estimate_speed
+from titanlite.planning.memory import GIB, MARGIN, estimate_ranks, least_gib, usable_gib
+from titanlite.planning.speed import estimate_speed, speed_limit
 from titanlite.planning.workload import Workload, check_with_torch, plan_workload
 
 MOST_RANKS = 16384
 MOST_STAGES = 32
 MOST_TOKENS = 2**17  # in a microbatch of several sequences
 _MODE, _OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+_REPLICAS = "parallelism.data_parallel_replicate_degree"
 CHECKPOINTING: list[Changes] = [  # from the fastest to the leanest
     {_MODE: "none"},
     {_MODE: "selective", _OPTION: "op"},
@@ -105,7 +108,7 @@ class Search:
         """Return the fastest settings that need at most `room` GiB."""
         found: dict[object, Candidate] = {}
         ranked: list[Candidate] = []
-        for bound, layout in self._layouts_by_speed(world_size):
+        for bound, layout in self._layouts_by_speed(world_size, room):
             if len(ranked) == count and bound <= ranked[-1].tps:
                 break  # even at their best, the remaining layouts are slower
             leanest = self._rate(world_size, layout | LEANEST)
@@ -146,15 +149,36 @@ class Search:
         others = p.tensor_parallel_degree * p.context_parallel_degree * p.pipeline_parallel_degree
         return max(1, training.local_batch_size * world_size // others)
 
-    def _layouts_by_speed(self, world_size: int) -> list[tuple[float, Changes]]:
-        """Return every layout with the speed that it has if memory is no object, fastest first."""
-        bounds = []
-        for split in self.splits:
-            for layout in self._layouts(world_size, split):
+    def _layouts_by_speed(self, world_size: int, room: float) -> Iterator[tuple[float, Changes]]:
+        """Yield layouts with the speed that they have if memory is no object, fastest first.
+
+        A split's layouts are estimated only once the search has come down to its speed limit.
+        """
+        queue: list[tuple[float, int, int, Changes]] = []  # the numbers settle ties
+        for number, split in enumerate(self.splits):
+            by_size = sorted(self._layouts(world_size, split), key=_microbatch, reverse=True)
+            works = (self._workload(world_size, each | CHECKPOINTING[0]) for each in by_size)
+            if work := next(filter(None, works), None):
+                heapq.heappush(queue, (-speed_limit(work, self.device), number, -1, {}))
+        while queue:
+            slowness, number, _, layout = heapq.heappop(queue)
+            if layout:
+                yield -slowness, layout
+                continue
+            for place, (tps, each) in enumerate(self._bounds(world_size, self.splits[number], room)):
+                heapq.heappush(queue, (-tps, number, place, each))
+
+    def _bounds(
+        self, world_size: int, split: _Split, room: float
+    ) -> Iterator[tuple[float, Changes]]:
+        """Yield a split's layouts with their best speed, but none whose state cannot fit."""
+        for _, alike in itertools.groupby(self._layouts(world_size, split), itemgetter(_REPLICAS)):
+            for layout in alike:
                 fastest = layout | CHECKPOINTING[0] | _fsdp_choices(layout)[-1]
                 if work := self._workload(world_size, fastest):
-                    bounds.append((estimate_speed(work, self.device).tps, layout))
-        return sorted(bounds, key=lambda each: -each[0])
+                    if least_gib(work) > room:
+                        break
+                    yield estimate_speed(work, self.device).tps, layout
 
     def _share(self, world_size: int, split: _Split) -> int:
         """Count a data-parallel rank's sequences in a step, or return 0 if the split is invalid."""
@@ -183,7 +207,7 @@ class Search:
             changes: Changes = {
                 "training.global_batch_size": share * data,
                 "training.local_batch_size": size,
-                "parallelism.data_parallel_replicate_degree": replicate,
+                _REPLICAS: replicate,
                 "parallelism.data_parallel_shard_degree": -1,
                 "parallelism.tensor_parallel_degree": split.tensor,
                 "parallelism.context_parallel_degree": split.context,
@@ -239,6 +263,11 @@ def _schedules(degree: int, microbatch: int, share: int) -> Iterator[Changes]:
             "parallelism.pipeline_parallel_microbatch_size": microbatch,
             "parallelism.pipeline_parallel_schedule": schedule,
         }
+
+
+def _microbatch(layout: Changes) -> Any:
+    key = "parallelism.pipeline_parallel_microbatch_size"
+    return layout.get(key, layout["training.local_batch_size"])
 
 
 def _fsdp_choices(layout: Changes) -> list[Changes]:

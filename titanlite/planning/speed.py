@@ -50,6 +50,25 @@ def estimate_speed(work: Workload, device: Device) -> Speed:
     return Speed(seconds, tps, 100 * tps * flops / (device.bf16_tflops * 1e12), sent)
 
 
+def speed_limit(work: Workload, device: Device) -> float:
+    """Return the tokens/s that no choice of replicas, schedule or smaller microbatch can beat.
+
+    It counts only the blocks' own work, and the traffic that they wait for.
+    """
+    stages = [each for rank in work.ranks for each in rank]
+    blocks = sum(work.modes.count(x) * _block_seconds(work, device, x) for x in set(work.modes))
+    seconds = forwards(work) * blocks + _waiting_seconds(work, traffic(work, stages, device))
+    return work.layout.global_batch * work.policy.seq_len / work.layout.world_size / (
+        seconds / work.layout.pipeline
+    )
+
+
+def _waiting_seconds(work: Workload, sent: dict[str, Traffic]) -> float:
+    """Return the time of the collectives within blocks, which no other work can hide."""
+    seconds = sent["tensor"].seconds * (1 - ASYNC_HIDDEN * work.policy.async_tp)
+    return seconds + sum(sent[axis].seconds for axis in ("context", "expert") if axis in sent)
+
+
 def _rank_seconds(
     work: Workload, device: Device, stages: list[Stage], blocks: dict[str, float]
 ) -> tuple[float, dict[str, Traffic]]:
@@ -58,8 +77,7 @@ def _rank_seconds(
     if any(stage.head for stage in stages):
         microbatch += _head_seconds(work, device)
     seconds = forwards(work) * microbatch + _moving(device, _copied_bytes(work, stages))
-    seconds += sent["tensor"].seconds * (1 - ASYNC_HIDDEN * work.policy.async_tp)
-    seconds += sum(sent[axis].seconds for axis in ("context", "pipeline", "expert") if axis in sent)
+    seconds += _waiting_seconds(work, sent) + sent["pipeline"].seconds
     shard, replicate = sent["shard"].seconds, sent["replicate"].seconds
     if work.layout.pipeline > 1:
         # A rank idles for this many microbatches, while the pipeline fills and drains.
