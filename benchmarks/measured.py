@@ -134,6 +134,11 @@ def print_rows(name: str, table: Table, rounds: list[Round]) -> None:
         print_row(f"`{name}:{setting}`", speed_up, " / ".join(speeds), " / ".join(peaks))
     if table.with_peer and len(table.settings) > 1:
         print_row(f"`{name}`, each at its best", _speed_up(rounds, table.settings), "", "")
+    if table.mark:
+        who, mark = table.mark
+        best = [max(x.tokens_per_second for x in each.values()) for each in rounds if each]
+        ratios = _summary([each / mark for each in best])
+        print_row(f"`{name}` at its best, over {who} (published)", ratios, f"{mark:,}", "")
 
 
 def _speed_up(rounds: list[Round], settings: Collection[str]) -> str:

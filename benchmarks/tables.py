@@ -29,6 +29,7 @@ class Work:
     batch: int  # sequences in one rank's microbatch
     accumulation: int = 1
     ranks: int = 1
+    expert_degree: int = 1
     checkpointing: str = "none"  # none, op or full
     compiled: bool = True
     float8: bool = False
@@ -59,6 +60,8 @@ class Work:
             "activation_checkpoint.mode": mode,
             "activation_checkpoint.selective_ac_option": "op",
         }
+        if self.expert_degree > 1:
+            values["parallelism.expert_parallel_degree"] = self.expert_degree
         if self.float8:
             values["model.converters"] = "quantize.linear.float8"
             values["quantize.linear.float8.filter_fqns"] = (
@@ -86,6 +89,7 @@ class Work:
             seq_len=32,
             accumulation=min(2, self.accumulation),
             ranks=min(2, self.ranks),
+            expert_degree=min(2, self.expert_degree),
             device="cpu",
             warmup=1,
             steps=2,
@@ -104,6 +108,7 @@ class Table:
     settings: dict[str, Work]
     with_peer: bool = True
     baseline: str | None = None  # a setting whose speed the others' is divided by
+    mark: tuple[str, int] | None = None  # who has published a speed for this job, and its tokens/s
 
     @property
     def trainers(self) -> list[str]:
@@ -165,6 +170,15 @@ _LLMQ = Work(
 # the same, would flatter the ratio.
 _A3B_LAYERS = Model("qwen3", 2048, 4, 32, 4, 6144, 12_672, head_dim=128, experts=128, per_token=8)
 _A3B = Work(_A3B_LAYERS, seq_len=4096, batch=8, accumulation=16, warmup=1, steps=3)
+# This is the job of the published mark, which forces balanced routing too.
+_A3B_WHOLE = replace(
+    _A3B,
+    model=replace(_A3B_LAYERS, layers=48, vocab=151_936),
+    batch=4,
+    ranks=8,
+    checkpointing="full",
+    own_flags="--debug.moe_force_load_balance",
+)
 _CPU_EXPERTS = replace(_CPU, model=replace(_SMALL, vocab=2048, experts=16, per_token=4), batch=8)
 
 TABLES = {
@@ -202,6 +216,12 @@ TABLES = {
     "moe-30b-layers": _beside_dense("4 layers of Qwen3 30B-A3B, 524,288 tokens a step", _A3B),
     "moe-30b-layers-short": _beside_dense(
         "4 layers of Qwen3 30B-A3B, 32,768 tokens a step", replace(_A3B, accumulation=1)
+    ),
+    "qwen3-30b-a3b": Table(
+        "Qwen3 30B-A3B on 8 GPUs, bf16, with balanced routing",
+        {"fsdp": _A3B_WHOLE, "expert-parallel": replace(_A3B_WHOLE, expert_degree=8)},
+        with_peer=False,
+        mark=("NeMo Automodel on 8 H100s", 12_040),
     ),
     "float8-checkpointing": Table(
         "4 layers of Llama 3 8B, where float8 has to win in every checkpointing mode",

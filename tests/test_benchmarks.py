@@ -96,6 +96,13 @@ def test_measured_ratios_are_taken_within_a_round_at_each_trainers_best(capsys):
     ]
 
 
+def test_the_best_setting_is_compared_with_a_published_mark(capsys):
+    speeds = {"fsdp": 6_020, "expert-parallel": 3_000}
+    found = {("ours", setting): Timing(each, 3, 1) for setting, each in speeds.items()}
+    measured.print_rows("job", TABLES["qwen3-30b-a3b"], [found])
+    assert capsys.readouterr().out.endswith("(published) | **0.50** (0.50 to 0.50) | 12,040 |  |\n")
+
+
 def test_on_a_cpu_the_trainers_take_turns(tmp_path, monkeypatch):
     """A stand-in for each worker notes each step that it takes."""
     worker, notes = tmp_path / "worker.py", tmp_path / "notes"

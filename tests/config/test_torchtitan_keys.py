@@ -172,6 +172,25 @@ def test_meanings(tmp_path, text, flags, key, expected):
     assert value(load(tmp_path, text, flags), key) == expected
 
 
+@pytest.mark.parametrize(
+    ("flavor", "sizes"),
+    [
+        ("debugmodel_moe", (256, 8, 16, 8, 128, 2048, 64, 8, 768)),
+        ("30B-A3B", (2048, 48, 32, 4, 128, 151936, 128, 8, 768)),
+        ("235B-A22B", (4096, 94, 64, 4, 128, 151936, 128, 8, 1536)),
+    ],
+)
+def test_qwen3s_mixtures_have_the_sizes_of_torchtitan_0_2_2(tmp_path, flavor, sizes):
+    keys = "parallelism = {expert_parallel_degree = 4, expert_tensor_parallel_degree = 1}"
+    keys += "\ntraining.debug_moe_force_load_balance = true"
+    config = load(tmp_path, f'model = {{name = "qwen3", flavor = "{flavor}"}}\n{keys}')
+    shape = model_shape(config.model)
+    names = "dim n_layers n_heads n_kv_heads head_dim vocab_size n_experts experts_per_token"
+    assert tuple(getattr(shape, each) for each in [*names.split(), "expert_dim"]) == sizes
+    assert shape.renormalize_top_k and not shape.tie_embeddings
+    assert config.parallelism.expert_parallel_degree == 4 and config.debug.moe_force_load_balance
+
+
 @pytest.mark.parametrize(("flavor", "millions"), [("271M", 271), ("1B", 1056), ("26B", 25704)])
 def test_llama2s_other_flavors(tmp_path, flavor, millions):
     shape = model_shape(load(tmp_path, f'model.name = "llama2"\nmodel.flavor = "{flavor}"').model)

@@ -217,6 +217,10 @@ FLAVORS: dict[str, dict[str, Any]] = {
         "llama3/debugmodel_flex_attn llama3/debugmodel_varlen_attn",
         {"flavor": "debugmodel", "document_masking": True},
     ),
+    "qwen3/debugmodel_moe": {
+        **{"flavor": "30B-A3B", "dim": 256, "n_layers": 8, "n_heads": 16, "n_kv_heads": 8},
+        **{"ffn_dim": 3072, "vocab_size": 2048, "n_experts": 64},
+    },
     "llama2/271m": {"flavor": "7B", "dim": 1024, "n_layers": 16, "n_heads": 8, "ffn_dim": 2816},
     "llama2/1b": {"flavor": "7B", "dim": 2048, "n_layers": 18, "n_heads": 16, "ffn_dim": 5632},
     "llama2/26b": {"flavor": "13B", "n_layers": 80},
