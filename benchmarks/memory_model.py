@@ -2,17 +2,19 @@
 
 python scripts/check_memory_model.py                                   # its own cases, on the CPU
 python scripts/check_memory_model.py --measure --world-size 8 [flags]  # one job, on GPUs if present
+python -m benchmarks.stand_in scripts/check_memory_model.py --stand-in  # torch's CUDA allocator
 """
 
 import argparse
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
 
+from benchmarks.stand_in.ranks import first_of
 from titanlite.build import build_engine, policy_for
 from titanlite.cli import report
 from titanlite.config import Config, Shape, load_config, model_shape
@@ -41,6 +43,10 @@ FLAGS = {
     "llama3_70b": "--job.config_file llama3_70b",
     "llama3_405b": "--job.config_file llama3_405b",
     "qwen3_1.7b": "--job.config_file qwen3_1.7b",
+    "qwen3_30b_a3b": "--job.config_file qwen3_30b_a3b",
+    "Qwen3 235B-A22B": "--job.config_file qwen3_30b_a3b --model.flavor 235B-A22B",
+    "small mixture": f"--model.name qwen3 {SMALL} --model.n_experts 16 "
+    "--model.experts_per_token 4 --model.expert_dim 192 --debug.moe_force_load_balance",
     "compiled": "--compile.enable",
     "not compiled": "--compile.no-enable",
     "bfloat16": "--training.mixed_precision_param bfloat16",
@@ -60,6 +66,7 @@ FLAGS = {
     "tensor parallel": "--parallelism.tensor_parallel_degree",
     "context parallel": "--parallelism.context_parallel_degree",
     "pipeline parallel": "--parallelism.pipeline_parallel_degree",
+    "expert parallel": "--parallelism.expert_parallel_degree",
     "replicas": "--parallelism.data_parallel_replicate_degree",
     "local batch": "--training.local_batch_size",
     "global batch": "--training.global_batch_size",
@@ -75,6 +82,8 @@ REAL = [
     (2, "small Llama, tensor parallel 2, every second block checkpointed"),
     (2, "small Llama, context parallel 2, op checkpointing"),
     (2, "small Llama, pipeline parallel 2, no checkpointing"),
+    (1, "small mixture, no checkpointing"),
+    (2, "small mixture, expert parallel 2, op checkpointing"),
 ]
 FAKE = [
     (1, "llama3_8b, layers 8, float8 with its head, no checkpointing"),
@@ -99,6 +108,13 @@ FAKE = [
         "llama3_405b, replicas 1, tensor parallel 8, pipeline parallel 16, interleaved, "
         "local batch 32",
     ),
+    (8, "qwen3_30b_a3b"),
+    (32, "qwen3_30b_a3b, not compiled, expert parallel 8, op checkpointing, local batch 2"),
+    (256, "Qwen3 235B-A22B, expert parallel 4, local batch 4"),
+]
+STAND_IN = [
+    (8, "qwen3_30b_a3b"),
+    (8, "qwen3_30b_a3b, layers 6, expert parallel 8, no checkpointing"),
 ]
 Row = tuple[str, int, str, float, float]  # the columns of HEADER, but for the error
 
@@ -148,14 +164,30 @@ def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
     return torch.cuda.max_memory_allocated()
 
 
+def on_the_stand_in(size: int, flags: list[str]) -> tuple[float, float]:
+    """Return the estimate and the CUDA allocator's peak for the first rank, in GiB."""
+    work = _workload(size, flags)
+    # Every score reads as zero there, which would send all tokens to the same few experts.
+    config = work.config.replace({"debug.moe_force_load_balance": work.shape.n_experts > 0})
+    with first_of(size):
+        peak = _real_peak(config, work.shape, work.layout)
+    return estimate_ranks(work)[0].total, peak / GIB
+
+
+def _each_in_a_process(
+    cases: list[tuple[int, str]], tensors: str, run: Callable[..., tuple[float, float]]
+) -> Iterator[Row]:
+    # Code that was compiled for fake tensors, or for absent ranks, must not outlive its case.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for size, case in cases:
+            yield case, size, tensors, *pool.submit(run, size, flags_of(case)).result()
+
+
 def _own_cases() -> Iterator[Row]:
     for size, case in REAL:
         yield case, size, "real", *for_real(size, flags_of(case), gpus=False)
-    # Code that was compiled for fake tensors must not outlive its case.
-    context = multiprocessing.get_context("forkserver")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for size, case in FAKE:
-            yield case, size, "fake", *pool.submit(on_fake_tensors, size, flags_of(case)).result()
+    yield from _each_in_a_process(FAKE, "fake", on_fake_tensors)
 
 
 def _one_job(size: int, flags: list[str]) -> Iterator[Row]:
@@ -169,11 +201,16 @@ def check() -> None:
     add = parser.add_argument
     add("--measure", action="store_true", help="run the job that the other flags describe")
     add("--world-size", type=int, default=1, help="its number of ranks")
+    add("--stand-in", action="store_true", help="run the cases for the stand-in CUDA driver")
     options, flags = parser.parse_known_args()
     if flags and not options.measure:
         parser.error("config flags need --measure")
+    if options.stand_in and (options.measure or not torch.cuda.is_available()):
+        parser.error("--stand-in runs its own cases, under `python -m benchmarks.stand_in`")
     print(f"{HEADER}\n|---|--:|---|--:|--:|--:|")
     rows = _one_job(options.world_size, flags) if options.measure else _own_cases()
+    if options.stand_in:
+        rows = _each_in_a_process(STAND_IN, "stand-in", on_the_stand_in)
     worst = 0.0
     for case, size, tensors, estimate, peak in rows:
         error = estimate / peak - 1
