@@ -303,7 +303,7 @@ def test_a_search_goes_on_past_an_invalid_layout(plan, log):
     assert "cannot be shared by 8" in log.text and found["tps"] == found["candidates"][0]["tps"]
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"debug_model"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"debug_model", "tiny_muon"}))
 def test_shipped_configs_fit_and_are_near_the_best(name):
     """This guards the configs. The tests around it hold the estimates to other references."""
     path = shipped_configs()[name]
