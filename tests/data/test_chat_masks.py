@@ -167,6 +167,11 @@ def test_tool_calls(small, folders):
         assert ours.ids.tolist() == ids
 
 
+def test_a_special_token_inside_a_call_does_not_end_it(small):
+    template = LLAMA3.replace("~ '<|eom|>'", "~ '<s>}<|eom|>'")
+    assert 'null}}<s>}<|eom|>»' in marked(small, template, with_call())
+
+
 def test_every_form_of_a_call_gives_the_same(small):
     expected, function = marked(small, LLAMA3, with_call()), CALL["function"]
     as_text = {"name": "add", "arguments": '{"a":1,"b":null}'}
@@ -222,6 +227,10 @@ def loop(body, prompt="", after=""):
         (  # It always prompts, as Llama 3's first did.
             loop("[{{ m.role }}]{{ m.content }}<|eot|>", after="[assistant]"),
             "[user]a<|eot|>[assistant]«b#<|eot|>»[user]c<|eot|>[assistant]«d<|eot|>»[assistant]",
+        ),
+        (  # A token closes the answer, and another the turn.
+            loop("[{{ m.role }}]{{ m.content }}{{ '<|eom|>' if m.role != 'user' }}<|eot|>", "[assistant]"),
+            "[user]a<|eot|>[assistant]«b#<|eom|><|eot|>»[user]c<|eot|>[assistant]«d<|eom|><|eot|>»",
         ),
         (  # It never prompts.
             loop("[{{ m.role }}]{{ m.content }}<|eot|>"),
@@ -300,8 +309,9 @@ STRIPS_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
         (CHATML, answer(tool_calls=[CALL]), "leaves out a tool call of message 2"),
         (CHATML, answer(reasoning_content="x"), "leaves out the reasoning of message 2"),
         (STRIPS_THINKING, answer(content="<think>x</think>b"), "leaves out the reasoning"),
-        (CHATML, answer() | {"tools": TOOLS}, "does not read tools"),
-        (CHATML, answer() | {"chat_template_kwargs": {"style": "x"}}, "does not read style"),
+        (CHATML, answer() | {"tools": TOOLS}, "leaves out tools"),
+        ("{{ tools | length if tools }}" + CHATML, answer() | {"tools": TOOLS}, "leaves out tools"),
+        (CHATML, answer() | {"chat_template_kwargs": {"style": "x"}}, "leaves out style"),
         (LLAMA3, answer(tool_calls=[CALL]), "leaves out the content of message 2"),
         (LLAMA2, {"messages": talk("user:a", "system:a", "assistant:b")}, "content of message 2, whose role is system"),
         (ONLY_IF.replace("CONDITION", "'!' not in m.content"), {"messages": talk("user:a!", "assistant:b")}, "content of message 1"),

@@ -8,6 +8,7 @@ turns and the marker that ends it. A row passes through these modules:
 - chat_tokens.py encodes the text, and finds the turns' tokens.
 """
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from titanlite.data.chat_rows import COLUMNS, EXTRA_COLUMNS, Message, read_chat
 from titanlite.data.chat_sandbox import Template, Unusable
 from titanlite.data.chat_template import DEFAULT, TOOL_USE, Templates, find_templates
 from titanlite.data.chat_tokens import Conversation, TurnTokenizer
-from titanlite.data.chat_turns import SAMPLE_TOOLS, Turn
+from titanlite.data.chat_turns import SAMPLE_TOOLS, Layout, Turn
 from titanlite.data.order import digest
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import ConfigError
@@ -88,22 +89,31 @@ class ChatEncoder:
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """Return the ids after which a model writes the assistant's answer to the messages."""
-        variables = {"add_generation_prompt": True, "strftime_now": datetime.now().strftime}
+        variables: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": datetime.now().strftime}
         try:
             text = self._compiled[DEFAULT].render({"messages": messages, **variables})
         except Unusable as error:
             raise ConfigError(f"The prompt cannot be used. {error}") from None
+        with contextlib.suppress(ConfigError):  # a template that cannot be trained with can prompt
+            text += self.missing_prompt
         return self._tokens.encode(text)
+
+    @property
+    def missing_prompt(self) -> str:
+        """The assistant's header, if the template leaves it out of its generation prompt."""
+        return self._layout().missing_prompt
 
     def stops(self) -> tuple[list[int], list[str]]:
         """Return the markers that end a turn: the ids of those that are one token, and the rest."""
-        try:
-            ends = self._renderer(False, "{}").layout.ends
-        except Unusable as error:
-            raise ConfigError(f"{self.what} cannot be used. {error}") from None
-        ids = {each: self._tokens.added.get(each) for each in ends}
+        ids = {each: self._tokens.added.get(each) for each in self._layout().ends}
         texts = [text for text, each in ids.items() if each is None]
         return [each for each in ids.values() if each is not None], texts
+
+    def _layout(self) -> Layout:
+        try:
+            return self._renderer(False, "{}").layout
+        except Unusable as error:
+            raise ConfigError(f"{self.what} cannot be used. {error}") from None
 
     def _render(self, row: Mapping[str, Any], nulls_are_absent: bool) -> tuple[str, list[Turn]]:
         chat = read_chat(row, nulls_are_absent)

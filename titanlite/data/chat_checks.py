@@ -35,9 +35,9 @@ class Renderer:
             for number, each in enumerate(chat.messages, chat.first_number)
         ]
         variables = {**chat.options, **chat.extras, "messages": messages}
-        if chat.options or chat.extras:
-            self._check_variables(chat)
         text = searched = self.template.render(variables)
+        if chat.options or chat.extras:
+            self._check_variables(chat, text)
         if self._has_marker(variables):
             variables = self._without_markers(variables)
             messages, searched = variables["messages"], self.template.render(variables)
@@ -62,16 +62,20 @@ class Renderer:
             message = with_parsed_arguments(message, number)
         return {"content": ""} | message if self.layout.needs_content else message
 
-    def _check_variables(self, chat: Chat) -> None:
-        """Refuse tools, documents and options that the template never reads."""
+    def _check_variables(self, chat: Chat, text: str) -> None:
+        """Refuse tools, documents and options that the template makes no use of."""
         for name, value in (chat.options | chat.extras).items():
-            if value and name not in self.template.variables:
-                if name == "tools" and _described_in(chat.messages[0], value):
-                    continue
+            is_used = name in self.template.variables or not value
+            if name == "tools":  # some datasets describe them in the system message too
+                first = chat.messages[0]
+                system = first["content"] if first["role"] == "system" else ""
+                written = text if is_used else system
+                is_used = bool(written) and all(each in written for each in _names(value))
+            if not is_used:
                 column = name if name in chat.extras else "chat_template_kwargs"
                 raise Unusable(
-                    f'The chat template does not read {name}, which the "{column}" column gives. '
-                    f"Remove that, {_USE_ANOTHER} reads it."
+                    f'The chat template leaves out {name}, which the "{column}" column gives. '
+                    f"Remove that, {_USE_ANOTHER} uses it."
                 )
 
     def _has_marker(self, value: Any) -> bool:
@@ -189,11 +193,7 @@ def _strings(value: Any, found: list[str]) -> list[str]:
     return found
 
 
-def _described_in(first: Message, tools: list[dict[str, Any]]) -> bool:
-    """Tell whether a system message names every tool, as in datasets that give them both ways."""
-    functions = (
-        each["function"] if isinstance(each.get("function"), dict) else each for each in tools
-    )
-    return first["role"] == "system" and all(
-        str(each.get("name")) in first["content"] for each in functions
-    )
+def _names(tools: list[dict[str, Any]]) -> list[str]:
+    inner = (each["function"] if isinstance(each.get("function"), dict) else each for each in tools)
+    # A template may escape other characters than these.
+    return [re.split(r"[^\w.-]", str(each.get("name", "")), flags=re.ASCII)[0] for each in inner]

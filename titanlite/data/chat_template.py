@@ -40,7 +40,11 @@ def find_templates(tokenizer: Tokenizer, setting: str | None) -> tuple[Templates
         templates, what = {DEFAULT: setting}, "data.chat_template"
     else:
         what = f"data.chat_template = {show(setting)}"
-        templates = _read(setting, what)
+        try:
+            templates = _read(setting, what)
+        except ConfigError as error:
+            hint = " Without the key, the model's own template is used." if own else ""
+            raise ConfigError(f"{error}{hint}") from None
     if DEFAULT not in templates:
         raise ConfigError(
             f"{what} comes in several forms, and none is the default. Set data.chat_template to "

@@ -101,8 +101,11 @@ class Layout:
 
     def _end_markers(self, between: str, last: str, after_user: str) -> list[str]:
         """Return what ends a turn, from the texts after an earlier answer and after the last."""
+        closes_question = self._special_tokens(after_user)[:1]
         if both := self._special_tokens(_common(between, last)):
-            return both[:1]
+            # Another special token may close the answer before the one that closes every turn.
+            is_last = closes_question == both[-1:] and last.rstrip().endswith(both[-1])
+            return both[-1:] if is_last else both[:1]
         final = self._special_tokens(last)[:1]
         # Plain text may end a turn, and an EOS may follow it at the end of the conversation.
         plain = (last.partition(final[0])[0] if final else last).strip()
@@ -110,7 +113,7 @@ class Layout:
             return [plain]
         # An earlier turn may end as the user's do, and the last in a token of its own.
         earlier = self._special_tokens(between)[:1]
-        if final and earlier and earlier == self._special_tokens(after_user)[:1]:
+        if final and earlier and earlier == closes_question:
             return final + earlier
         raise Unusable(
             "The chat template does not end each of the assistant's turns with a marker, so a "
@@ -151,10 +154,12 @@ class Layout:
         if _VALUE not in self._try([question, call]):
             self.needs_content, call = True, call | blank
         _, is_shown, after = self._render([question, call]).rpartition(_VALUE)
-        if is_shown and not any(each in after for each in self.ends):
-            self.ends += self._special_tokens(after)[:1]  # such as Llama 3.1's <|eom_id|>
         result = {"role": "tool", "content": _RESULT, "name": "f", "tool_call_id": _CALL_ID}
-        text = self._render([question, call, result, _assistant(_ANSWER)])
+        text = self._try([question, call, result, _assistant(_ANSWER)])
+        before_result = text.partition(_RESULT)[0].rpartition(_VALUE)[2]
+        if is_shown and not any(each in after + before_result for each in self.ends):
+            # A call may end in a token of its own, as in Llama 3.1's <|eom_id|>.
+            self.ends += [each for each in self._special if after.rstrip().endswith(each)]
         written = _SAMPLE_TEXT.split(text.rpartition(_ANSWER)[0])[-1]
         if _RESULT in text and not any(each in written for each in self.headers):
             self._learn_header([question, call, result], written)

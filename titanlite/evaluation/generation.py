@@ -1,6 +1,7 @@
-"""Continues a prompt, with a whole model in one process or with a sharded one during training."""
+"""Continues or answers a prompt, with a whole model or with a sharded one during training."""
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,9 @@ from titanlite.build import Engine, compute_dtype
 from titanlite.config import Config
 from titanlite.config.model import Model
 from titanlite.data import Tokenizer
+from titanlite.data.chat import ChatEncoder
+from titanlite.data.chat_rows import Message
+from titanlite.data.chat_template import find_templates, templates_in
 from titanlite.errors import ConfigError
 from titanlite.evaluation.sampling import choose, prepare, sample
 from titanlite.huggingface.loading import build_model
@@ -45,21 +49,69 @@ def generate(
 ) -> str:
     """Return the prompt and its continuation, by the model's stop ids and repetition penalty."""
     before, ids = _prompt_ids(tokenizer, prompt)
-    _check_fits(source, before + ids, limit)
     stop_ids = source.generation.stop_ids or [tokenizer.eos_id]
+    new = _new_ids(source, settings, before + ids, stop_ids, temperature, limit, seed)
+    return tokenizer.decode(ids + new)
+
+
+def answer(
+    source: Pretrained,
+    settings: Model,
+    tokenizer: Tokenizer,
+    messages: list[Message],
+    temperature: float,
+    limit: int,
+    seed: int,
+) -> str:
+    """Return the assistant's next turn by the model's chat template, without its end marker."""
+    if not tokenizer.model_templates and not templates_in(tokenizer.files):
+        raise ConfigError(
+            f"{source.name} has no chat template. Leave out --chat, or train it on conversations, "
+            "or name a tokenizer that has a template with --tokenizer."
+        )
+    chat = ChatEncoder(tokenizer, *find_templates(tokenizer, None))
+    ids, stop_ids = chat.prompt_ids(messages), source.generation.stop_ids or [tokenizer.eos_id]
+    try:
+        ends, end_texts = chat.stops()
+    except ConfigError:  # a template that cannot be trained with leaves the model's own stop ids
+        ends, end_texts = [], []
+
+    def has_ended(new: list[int]) -> bool:
+        return any(each in tokenizer.decode(new) for each in end_texts)
+
+    new = _new_ids(source, settings, ids, stop_ids + ends, temperature, limit, seed, has_ended)
+    text = tokenizer.decode(new)
+    for each in end_texts:
+        text = text.partition(each)[0]
+    return text
+
+
+def _new_ids(
+    source: Pretrained,
+    settings: Model,
+    ids: list[int],
+    stop_ids: list[int],
+    temperature: float,
+    limit: int,
+    seed: int,
+    has_ended: Callable[[list[int]], bool] = lambda new: False,
+) -> list[int]:
+    """Sample what follows the ids, up to a stop id or until `has_ended` says so of the new ones."""
+    _check_fits(source, ids, limit)
     device, penalty = local_device(), source.generation.repetition_penalty
     model = build_model(source, settings, device, compute_dtype(Config(), device))
     prepare(model, settings, rows=1)
     generator = torch.Generator(device).manual_seed(seed)
 
     def pick(logits: Tensor, so_far: Tensor) -> Tensor:
+        if has_ended(so_far[0, len(ids) :].tolist()):
+            return so_far.new_tensor(stop_ids[:1])
         used = logits.float().gather(1, so_far)
         lowered = torch.where(used < 0, used * penalty, used / penalty)
         return choose(logits.float().scatter(1, so_far, lowered), temperature, generator)
 
-    start = torch.tensor([before + ids], device=device)
-    [new] = sample(model, pick, settings, start, limit, stop_ids)
-    return tokenizer.decode(ids + new)
+    [new] = sample(model, pick, settings, torch.tensor([ids], device=device), limit, stop_ids)
+    return new
 
 
 def _check_fits(source: Pretrained, ids: list[int], limit: int) -> None:

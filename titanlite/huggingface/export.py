@@ -14,6 +14,7 @@ from titanlite.config.schema import Model
 from titanlite.data.auto_tokenizer import write_files
 from titanlite.data.model_files import dump_json
 from titanlite.errors import ConfigError, show
+from titanlite.huggingface.chat import TAUGHT, write_chat
 from titanlite.huggingface.config_json import CLASSES, model_type, unsupported_fields
 from titanlite.huggingface.names import their_names, their_pieces
 from titanlite.huggingface.output_folder import output_folder
@@ -72,6 +73,8 @@ def export(
         with output_folder(out, last=CONFIG) as folder:
             write_files(exported_files(kept, shape, tokenizer, seq_len, dtype), folder)
             write_tokenizer(tokenizer, folder, model_type(shape))
+            if TAUGHT in kept:
+                write_chat(tokenizer, folder)
             _write_weights(saved, parameters, folder)
     except (OSError, SafetensorError) as error:
         raise ConfigError(

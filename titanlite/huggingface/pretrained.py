@@ -1,5 +1,6 @@
 """Opens a trained model, whether it is a checkpoint, a Hugging Face folder or a Hub id."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -13,10 +14,12 @@ from titanlite.checkpoint.store import Saved, find_checkpoint
 from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
 from titanlite.data import Tokenizer, load_tokenizer
+from titanlite.data.chat_template import Templates, templates_in
 from titanlite.data.model_files import Folder, open_folder, parse_json
 from titanlite.data.tokenizer import Files
 from titanlite.data.tokenizer_loading import find_vocabulary
 from titanlite.errors import ConfigError, show
+from titanlite.huggingface.chat import taught_templates
 from titanlite.huggingface.config_json import Generation, generation_from_json, shape_from_json
 from titanlite.huggingface.weights import FILES, WeightFiles, plain_parameters
 from titanlite.log import logger
@@ -99,7 +102,21 @@ class Pretrained:
     def read_tokenizer(self, path: str) -> Tokenizer:
         """Load a tokenizer. The model's own, and that of a resumed run, keep the ids they had."""
         keeps_ids = self.resumed or path == self.tokenizer_path
-        return load_tokenizer(path, self.tokenizer_fingerprint if keeps_ids else None)
+        tokenizer = load_tokenizer(path, self.tokenizer_fingerprint if keeps_ids else None)
+        if templates := self._templates_for(tokenizer, is_own=keeps_ids):
+            tokenizer = copy.copy(tokenizer)  # loading gives every caller the same object
+            tokenizer.model_templates = templates
+        return tokenizer
+
+    def _templates_for(self, tokenizer: Tokenizer, *, is_own: bool) -> Templates:
+        """Return the model's chat templates, unless the tokenizer brings new ones."""
+        brought = templates_in(tokenizer.files)
+        own = tokenizer if is_own else self.own_tokenizer
+        known = templates_in(own.files) if own else brought
+        if brought and brought != known:
+            return {}
+        taught = taught_templates(self.source_files, self.name)
+        return taught or known or templates_in(self.source_files)
 
     @functools.cached_property
     def own_tokenizer(self) -> Tokenizer | None:

@@ -8,6 +8,7 @@ from titanlite.config import Shape
 from titanlite.data import Tokenizer
 from titanlite.data.model_files import dump_json, parse_json
 from titanlite.data.tokenizer import Files
+from titanlite.huggingface.chat import TAUGHT
 from titanlite.huggingface.config_json import (
     CLASSES,
     Table,
@@ -25,6 +26,8 @@ _ROPE_KEYS = {"rope_theta", "rope_scaling"}
 def source_files(origin: Pretrained, tokenizer: Tokenizer) -> Files:
     """Return what a model that goes on from `origin` with this tokenizer keeps of it."""
     files = dict(origin.source_files)
+    if not tokenizer.model_templates:  # the tokenizer has brought a template of its own
+        files.pop(TAUGHT, None)
     if origin.config and CONFIG in files:  # a later run on shorter sequences keeps this length
         table = parse_json(files[CONFIG], CONFIG)
         files[CONFIG] = dump_json(_long_enough(table, origin.config.training.seq_len))
@@ -44,8 +47,9 @@ def exported_files(
     kept: Files, shape: Shape, tokenizer: Tokenizer, seq_len: int, dtype: str
 ) -> Files:
     """Return an export's files, apart from its weights and its tokenizer."""
-    has_templates = bool(chat_templates(tokenizer))
+    has_templates = TAUGHT in kept or bool(chat_templates(tokenizer))
     files = {n: c for n, c in kept.items() if not (has_templates and n.endswith(".jinja"))}
+    files.pop(TAUGHT, None)
     if CONFIG in kept:
         table = _updated(_long_enough(parse_json(kept[CONFIG], CONFIG), seq_len), shape)
     else:
