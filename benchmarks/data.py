@@ -1,6 +1,6 @@
 """This benchmark measures tokenizing, the loader and start-up.
 
-It takes about a minute, and downloads two tokenizers from the Hugging Face Hub.
+It takes about three minutes, and downloads three tokenizers from the Hugging Face Hub.
 """
 
 import base64
@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import re
 import shutil
+import sys
 import sysconfig
 import tempfile
 import time
@@ -26,6 +27,7 @@ from titanlite.data import Corpus, Tokenizer, load_tokenizer, open_data
 from titanlite.data.tokenizer import TiktokenTokenizer, TokenizersTokenizer, cores
 
 CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
+CHAT_MODEL, LONG = "HuggingFaceTB/SmolLM2-135M-Instruct", "--training.seq_len=16384"
 
 
 def opened(dataset: Path, tokenizer: Tokenizer, *flags: str) -> Corpus:
@@ -42,21 +44,21 @@ def timed(work: Callable[[], object]) -> np.ndarray:
     return np.array([time.perf_counter(), time.process_time()]) - start
 
 
-def peak_megabytes(dataset: Path, tokenizer: str) -> float:
+def peak_megabytes(dataset: Path, tokenizer: str, *flags: str) -> float:
     """Open the data in a new process, and return its peak. ru_maxrss would include the parent's."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return (
             int(
                 re.findall(
-                    r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer))
+                    r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer, flags))
                 )[0]
             )
             / 1000
         )
 
 
-def _status_after_opening(dataset: Path, tokenizer: str) -> str:
-    opened(dataset, load_tokenizer(tokenizer))
+def _status_after_opening(dataset: Path, tokenizer: str, flags: tuple[str, ...]) -> str:
+    opened(dataset, load_tokenizer(tokenizer), *flags)
     return Path("/proc/self/status").read_text()
 
 
@@ -87,9 +89,13 @@ def library_batch(tokenizer: Any, texts: list[str]) -> object:
     return tokenizer.backend.encode(texts, num_threads=cores())
 
 
-def tokenizing(folder: Path) -> None:
+def source_text() -> str:
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = "".join(path.read_text(errors="replace") for path in sources * 2)[:CORPUS_CHARS]
+    return "".join(path.read_text(errors="replace") for path in sources * 2)[:CORPUS_CHARS]
+
+
+def tokenizing(folder: Path) -> None:
+    text = source_text()
     texts = [text[at : at + DOCUMENT_CHARS] for at in range(0, len(text), DOCUMENT_CHARS)]
     small, large = folder / "small.jsonl", folder / "large.jsonl"
     small.write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
@@ -120,6 +126,43 @@ def tokenizing(folder: Path) -> None:
         f"  peak memory {once:.0f} MB, "
         f"and {tenfold:.0f} MB at ten times the text ({tenfold / once:.2f}x)"
     )
+
+
+def conversations(folder: Path) -> None:
+    import transformers
+
+    theirs: Any = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+    theirs.model_max_length = sys.maxsize  # or it warns of each long conversation
+    tokenizer, path, text = load_tokenizer(CHAT_MODEL), folder / "chats.jsonl", source_text()
+    print(
+        f"Tokenizing conversations on {cores()} cores, file to cache, "
+        "against one batched call of apply_chat_template:"
+    )
+    for exchanges, chars in ((1, 60), (3, 400), (20, 400)):
+        count = CORPUS_CHARS // 2 // (chars + 60)
+        messages = [
+            {"role": ("user", "assistant")[n % 2], "content": text[n * chars : (n + 1) * chars]}
+            for n in range(count - count % (2 * exchanges))
+        ]
+        chats = [messages[at : at + 2 * exchanges] for at in range(0, len(messages), 2 * exchanges)]
+        path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+        rounds = []
+        for _ in range(ROUNDS):
+            library = timed(partial(theirs.apply_chat_template, chats))
+            rounds.append([library, timed(partial(opened, path, tokenizer, LONG))])
+            shutil.rmtree(folder / "cache")
+        library, ours = np.min(rounds, axis=0)
+        clock, cpu = library / ours
+        print(
+            f"  {2 * exchanges:2} messages of {chars:3} characters: "
+            f"{clock:.2f} times its speed ({cpu:.2f} by CPU)"
+        )
+    peaks, lines = [], path.read_text()
+    for copies in (2, 20):
+        path.write_text(lines * copies)
+        peaks.append(f"{peak_megabytes(path, CHAT_MODEL, LONG):.0f} MB")
+        peaks[-1] += f" for a file of {path.stat().st_size / 1e6:.0f} MB"
+    print(f"  peak memory {', and '.join(peaks)}")
 
 
 def token_files(folder: Path) -> None:
@@ -169,5 +212,6 @@ def id_columns(folder: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizing(Path(scratch))
+        conversations(Path(scratch))
         token_files(Path(scratch))
         id_columns(Path(scratch))

@@ -182,6 +182,8 @@ def test_every_form_of_a_call_gives_the_same(small):
         {"tool_calls": None, "role": "function_call", "content": json.dumps(function)},
     ):
         assert marked(small, LLAMA3, with_call(**fields)) == expected
+    text_only = QWEN3.replace("(given if given is string else given | tojson)", "('' + given)")
+    assert marked(small, text_only, with_call()) == marked(small, QWEN3, with_call())
     # Parquet has filled in "b" from another row.
     assert marked(small, LLAMA3, with_call(), True) == expected.replace(', "b": null', "")
 
@@ -355,6 +357,13 @@ def test_a_bad_template_is_refused_before_any_row(small, template, message):
     with pytest.raises(ConfigError) as caught:
         load_chat(small, template)
     assert message in str(caught.value)
+
+
+def test_a_tokenizer_that_would_sanitize_a_message_is_not_followed_in_silence(tmp_path):
+    tokenizer = load_tokenizer(t.byte_level_folder(tmp_path, sanitize_control_tokens=True))
+    with pytest.raises(BadConversation, match="It holds </s>") as caught:
+        load_chat(tokenizer, CHATML).encode_batch([answer(), answer(content="a</s>")])
+    assert caught.value.index == 1
 
 
 def test_where_a_template_comes_from(small, tmp_path):

@@ -15,7 +15,7 @@ from titanlite.errors import ConfigError
 
 ANSWERS = {"Hi": "Ho", "Sky?": "Blue"}
 OTHER = CHATML.replace("<|im_end|>", "<|eot|>")
-QUIET = "--metrics.no-enable_tensorboard --validation.generate_samples 0 --metrics.log_freq 1"
+QUIET = "--metrics.no-enable_tensorboard --validation.generate_samples 0 --validation.no-enable --metrics.log_freq 1"
 
 
 def conversations(folder):
@@ -82,7 +82,8 @@ def test_the_taught_answers_come_from_the_checkpoint_alone(taught, capsys, tmp_p
 
 def test_later_runs_keep_the_template_unless_they_bring_another(taught, capsys, tmp_path):
     data, run = ("--training.dataset", taught / "chats.jsonl"), taught / "run"
-    on_text = go_on(run, tmp_path / "text")
+    (text := tmp_path / "text.txt").write_text("Plain text. " * 100)
+    on_text = go_on(run, tmp_path / "text", "--training.dataset", text)
     again = go_on(on_text, tmp_path / "again", *data, "--model.tokenizer_path", taught / "base")
     assert metrics(again)[1] == pytest.approx(metrics(run, "val_loss")[40], abs=1e-5)
     assert (exported(capsys, on_text) / "chat_template.jinja").read_text() == CHATML

@@ -101,6 +101,7 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     outranking = {key.replace("training.", "validation.") for key in given}
     # The checkpoint may be somebody else's, so it has no say in where this command writes.
     left_out = outranking | {"data.cache_folder"}
+    left_out.add("data.chat_template")  # the checkpoint has a copy, and the file may be gone
     return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in left_out}
 
 

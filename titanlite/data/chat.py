@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from titanlite.data.chat_checks import Renderer
+from titanlite.data.chat_checks import Renderer, first_found
 from titanlite.data.chat_rows import COLUMNS, EXTRA_COLUMNS, Message, read_chat
 from titanlite.data.chat_sandbox import Template, Unusable
 from titanlite.data.chat_template import DEFAULT, TOOL_USE, Templates, find_templates
@@ -117,6 +117,11 @@ class ChatEncoder:
 
     def _render(self, row: Mapping[str, Any], nulls_are_absent: bool) -> tuple[str, list[Turn]]:
         chat = read_chat(row, nulls_are_absent)
+        if self._tokens.sanitizes and (token := first_found(self._tokens.special, chat._asdict())):
+            raise Unusable(
+                f"It holds {token}, and the tokenizer's sanitize_control_tokens is not "
+                "implemented. Remove the text, or that setting."
+            )
         options = json.dumps(chat.options, default=str) if chat.options else "{}"
         text, turns = self._renderer("tools" in chat.extras, options).render(chat)
         try:

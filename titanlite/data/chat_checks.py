@@ -9,7 +9,7 @@ Most conversations are rendered once. A second, altered copy is rendered only to
 import re
 from typing import Any
 
-from titanlite.data.chat_rows import Chat, Message, with_parsed_arguments
+from titanlite.data.chat_rows import Chat, Message, with_arguments_as
 from titanlite.data.chat_sandbox import Template, Unusable
 from titanlite.data.chat_turns import CANNOT_TELL, Layout, Turn
 from titanlite.log import logger
@@ -38,7 +38,7 @@ class Renderer:
         text = searched = self.template.render(variables)
         if chat.options or chat.extras:
             self._check_variables(chat, text)
-        if self._has_marker(variables):
+        if first_found(self.layout.markers, variables):
             variables = self._without_markers(variables)
             messages, searched = variables["messages"], self.template.render(variables)
             self._check_same_places(text, searched)
@@ -58,8 +58,10 @@ class Renderer:
 
     def _fitted(self, message: Message, number: int) -> Message:
         """Return a message with tool calls in the form that the template takes."""
-        if not self.layout.takes_text_arguments:  # it would encode the JSON text a second time
-            message = with_parsed_arguments(message, number)
+        if str not in self.layout.argument_types:  # it would encode the JSON text a second time
+            message = with_arguments_as(dict, message, number)
+        elif dict not in self.layout.argument_types:
+            message = with_arguments_as(str, message, number)
         return {"content": ""} | message if self.layout.needs_content else message
 
     def _check_variables(self, chat: Chat, text: str) -> None:
@@ -77,10 +79,6 @@ class Renderer:
                     f'The chat template leaves out {name}, which the "{column}" column gives. '
                     f"Remove that, {_USE_ANOTHER} uses it."
                 )
-
-    def _has_marker(self, value: Any) -> bool:
-        strings = "\0".join(_strings(value, []))
-        return any(each in strings for each in self.layout.markers)
 
     def _without_markers(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -181,6 +179,12 @@ def _tagged(message: Message, index: int) -> tuple[Message, list[tuple[str, str]
             function = call["function"] | {"name": call["function"]["name"] + tags[-1][0]}
             message["tool_calls"].append(call | {"function": function})
     return message, tags
+
+
+def first_found(texts: list[str], within: dict[str, Any]) -> str | None:
+    """Return the first of the texts that any string in a nested dict holds."""
+    strings = "\0".join(_strings(within, []))
+    return next((each for each in texts if each in strings), None)
 
 
 def _strings(value: Any, found: list[str]) -> list[str]:

@@ -95,10 +95,10 @@ def _message(given: Any) -> tuple[Message, bool]:
 
     if name == "function_call" and "content" in fields:  # ShareGPT gives a call a role of its own
         fields["function_call"] = fields.pop("content")
-    if calls := fields.pop("tool_calls", None) or fields.pop("function_call", None):
-        calls = _parsed(calls, "has a tool call that")
-        if calls := [_call(each) for each in (calls if isinstance(calls, list) else [calls])]:
-            fields["tool_calls"] = calls
+    given_calls = [fields.pop(key, None) for key in ("tool_calls", "function_call")]
+    if calls := _parsed(given_calls[0] or given_calls[1], "has a tool call that"):
+        listed = calls if isinstance(calls, list) else [calls]
+        fields["tool_calls"] = list(map(_call, listed))
     if reasoning := next(filter(None, (fields.get(key) for key in _REASONING)), None):
         # Templates read it under either name.
         fields["reasoning_content"] = fields["thinking"] = _text(reasoning, "reasoning")
@@ -122,7 +122,7 @@ def _text(value: Any, field: str) -> str:
         raise Unusable(f"has the {field} {_brief(value)}, which is not text. Give it as a string.")
     texts = []
     for part in value:
-        is_text = isinstance(part, dict) and (part.get("type") or "text").endswith("text")
+        is_text = isinstance(part, dict) and str(part.get("type") or "text").endswith("text")
         if not isinstance(text := part.get("text") if is_text else part, str):
             raise Unusable(
                 f'has the part {_brief(part)} in its {field}. Only parts of the type "text" can '
@@ -151,11 +151,15 @@ def _call(given: Any) -> dict[str, Any]:
     return {key: value for key, value in call.items() if value is not None} | {"function": function}
 
 
-def with_parsed_arguments(message: Message, number: int) -> Message:
-    """Return the message with its calls' arguments as objects, where they were JSON text."""
+def with_arguments_as(kind: type, message: Message, number: int) -> Message:
+    """Return the message with its calls' arguments as objects (dict) or as JSON text (str)."""
     what, calls = f"Message {number} has a tool call's arguments in a text that", []
     for call in message["tool_calls"]:
-        arguments = _parsed(call["function"]["arguments"], what)
+        arguments = call["function"]["arguments"]
+        if kind is dict:
+            arguments = _parsed(arguments, what)
+        elif not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
 

@@ -47,6 +47,8 @@ class TurnTokenizer:
         ]
         self.named = _named_tokens(tokenizer, backend)
         """The variables that a template gets, such as eos_token."""
+        self.sanitizes = bool(tokenizer_settings(tokenizer.files).get("sanitize_control_tokens"))
+        """Whether transformers would encode a special token's name in a message as plain text."""
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text).ids

@@ -42,8 +42,8 @@ class Layout:
     """The header, if the template leaves it out of its generation prompt."""
     needs_content = False
     """Whether the template fails on a tool call that has no content."""
-    takes_text_arguments = False
-    """Whether it writes a call's arguments as they are, if they are JSON text."""
+    argument_types: tuple[type, ...] = ()
+    """How it takes a call's arguments: as JSON text that it writes as it is, as a dict, or both."""
 
     def __init__(self, template: Template, options: dict[str, Any], special: list[str]) -> None:
         self._template, self._options, self._special = template, options, special
@@ -149,8 +149,11 @@ class Layout:
         """Learn how a call is given, what ends it, and what header follows the tool's result."""
         question, as_text = _user(_QUESTION), f'{{"x":"{_VALUE}"}}'
         blank = {"content": ""}
-        self.takes_text_arguments = as_text in self._try([question, _call(as_text) | blank])
-        call = _call(as_text if self.takes_text_arguments else {"x": _VALUE})
+        if as_text in self._try([question, _call(as_text) | blank]):
+            self.argument_types += (str,)
+        if _VALUE in self._try([question, _call({"x": _VALUE}) | blank]):
+            self.argument_types += (dict,)
+        call = _call(as_text if str in self.argument_types else {"x": _VALUE})
         if _VALUE not in self._try([question, call]):
             self.needs_content, call = True, call | blank
         _, is_shown, after = self._render([question, call]).rpartition(_VALUE)

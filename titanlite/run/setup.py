@@ -18,6 +18,7 @@ from titanlite.config import Config
 from titanlite.data import Corpus, Loader, load_tokenizer, open_data
 from titanlite.evaluation.scoring import Suite, open_suite
 from titanlite.evaluation.tasks import check_tasks
+from titanlite.huggingface.chat import taught_files
 from titanlite.huggingface.export import export
 from titanlite.huggingface.pretrained import from_checkpoint
 from titanlite.huggingface.source import source_files
@@ -52,6 +53,7 @@ def set_up(
     # validation.steps counts in global batches, so the data needs to know their size.
     sized = config.replace({"training.global_batch_size": layout.global_batch})
     corpus = open_data(sized, tokenizer, vocab_size=shape.vocab_size)
+    kept |= taught_files(corpus.chat, tokenizer, config.data.chat_template)
     if corpus.has_conversations:
         # Validation needs the same kernel, but masks only its own batches.
         masked = policy_for(config, shape, layout, device, conversations=True)
