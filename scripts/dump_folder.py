@@ -66,6 +66,8 @@ def _read(path: Path) -> Any:
         return wandb_runs(path)
     if path.is_dir():
         return contents(path)
+    if path.name == "clock.ndjson":
+        return "present"
     if path.suffix == ".jsonl":
         return [_untimed(json.loads(line)) for line in path.read_text().splitlines()]
     if path.suffix == ".safetensors":

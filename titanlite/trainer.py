@@ -60,9 +60,9 @@ class Trainer:
             stop = self._train()
         except BaseException as error:
             if not is_interruption(error):
-                self.records.conclude(failed=True)
+                self.records.conclude(error)
             raise
-        self.records.conclude(failed=False)
+        self.records.conclude()
         self._finish(stop)
 
     def train_step(self) -> StepResult:
@@ -80,7 +80,7 @@ class Trainer:
         """Save a checkpoint, unless this step has one already or the run has diverged."""
         if self.saver and self.saver.newest != self.step:
             self.engine.optimizer.guard.check()
-            with self.reporter.paused():
+            with self.reporter.paused(self.step):
                 weights, optimizer = self.engine.weights(), self.engine.optimizer.state()
                 self.saver.save(weights, optimizer, self.step, self.tokens_seen)
 
@@ -146,7 +146,7 @@ class Trainer:
         """Validate and record it. If a stop cuts that short, the next launch does it first."""
         seconds = self.saver.seconds if self.saver else 0
         reason = functools.partial(self._stopper.reason, seconds, at_once=True)
-        with self.reporter.paused():
+        with self.reporter.paused(self.step):
             result = validate(self.engine, self.corpus, self.suite, reason)
             if result and result[0]:
                 self._hooks.after_validation(result[0])

@@ -41,6 +41,7 @@ class Pretrained:
     global_batch: int = 0
     tokenizer_fingerprint: str | None = None
     resumed: bool = False  # whether its own run is going on from it
+    saved: Saved | None = None
 
     @property
     def generation(self) -> Generation:
@@ -214,4 +215,5 @@ def from_checkpoint(saved: Saved, *, resumed: bool = False) -> Pretrained:
         global_batch=saved.state["global_batch"],
         tokenizer_fingerprint=saved.state["tokenizer"],
         resumed=resumed,
+        saved=saved,
     )

@@ -6,14 +6,15 @@ other launches have left in the dump folder.
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from titanlite.config import Config
+from titanlite.metrics.clock import CLOCK, Clock
+from titanlite.metrics.lineage import LINEAGE, ROWS, Lineage, Read
 from titanlite.metrics.sinks import Row
 
-ROWS, STATE = "metrics.jsonl", "records.json"
+STATE = "records.json"
 
 
 @dataclass
@@ -23,23 +24,32 @@ class History:
     name: str | None = None  # of the run's TensorBoard folder; a run that never saved has none
     # If a step was saved before its validation: what the dashboards were yet to get for that step.
     unsent: Row | None = None
+    clock: Clock = field(default_factory=Clock)
+    lineage: Lineage = field(default_factory=Lineage)
 
     @classmethod
-    def restore(cls, step: int, read: Callable[[str], bytes | None], config: Config) -> "History":
+    def restore(cls, step: int, read: Read, config: Config) -> "History":
         """Read the history from a checkpoint, whose files `read` returns by name."""
+        lineage = Lineage.read(read, has_parent=bool(config.checkpoint.initial_load_path))
         if state := read(STATE):
-            saved = json.loads(state)
-            return cls(step, (read(ROWS) or b"").splitlines(), saved["name"], saved["unsent"])
+            saved, clock = json.loads(state), Clock.restore(read(CLOCK))
+            lines = (read(ROWS) or b"").splitlines()
+            return cls(step, lines, saved["name"], saved["unsent"], clock, lineage)
         # A checkpoint of format 1 has no history, and the dump folder's is the best there is.
         dump = Path(config.job.dump_folder)
         lines = [each for each in read_lines(dump / ROWS) if 0 < step_of(each) <= step]
         folders = sorted((dump / config.metrics.save_tb_folder).glob("[0-9]*-*"))
-        return cls(step, lines, folders[-1].name if folders else None)
+        return cls(step, lines, folders[-1].name if folders else None, lineage=lineage)
 
     def files(self) -> dict[str, bytes]:
         """Return the files for a checkpoint to hold."""
         state = {"name": self.name, "unsent": self.unsent}
-        return {ROWS: self.text(), STATE: json.dumps(state).encode()}
+        return {
+            ROWS: self.text(),
+            STATE: json.dumps(state).encode(),
+            CLOCK: self.clock.text(),
+            LINEAGE: self.lineage.text(),
+        }
 
     def add(self, step: int, metrics: Row) -> bytes:
         """Append a row, and return its line."""

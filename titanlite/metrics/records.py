@@ -12,7 +12,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 from titanlite.config import Config
-from titanlite.metrics.history import ROWS, History, read_lines, step_of
+from titanlite.errors import ConfigError, RunError
+from titanlite.metrics.clock import CLOCK
+from titanlite.metrics.history import History, read_lines, step_of
+from titanlite.metrics.lineage import LINEAGE, ROWS, Lineage
 from titanlite.metrics.sinks import (
     WANDB_NOTE,
     Dashboard,
@@ -42,6 +45,7 @@ class Records:
         """
         self._history, self._folder = history, Path(config.job.dump_folder)
         self._is_first_rank, self._file_works = world.rank == 0, False
+        self._devices, self._clock_works = world.size, False
         self._dashboards: dict[str, Dashboard] = {}
         self._unsent: dict[int, Row] = defaultdict(dict)  # for the dashboards, by step
         if history.unsent is not None:
@@ -67,6 +71,10 @@ class Records:
                 self._restore_file([] if killed else found)
                 note = {"name": name, "course": course if continues else None}
                 write_note(self._folder / RUNNING, note)
+            with side_output(f"Writing {LINEAGE} and {CLOCK}"):
+                replace_file(self._folder / LINEAGE, history.lineage.text())
+                replace_file(self._folder / CLOCK, history.clock.text())
+                self._clock_works = True
         if config.metrics.enable_tensorboard and (self._is_first_rank or on_all_ranks):
             own = f"rank_{world.rank}" if on_all_ranks else ""
             folder = self._folder / config.metrics.save_tb_folder / own / name
@@ -98,6 +106,17 @@ class Records:
                     file.write(content)
                 self._file_works = True
 
+    def count_time(self, step: int, seconds: float) -> None:
+        """Record how long it has taken to train from the last reading of the clock to `step`."""
+        line, path = self._history.clock.advance(step, seconds, self._devices), self._folder / CLOCK
+        if self._clock_works:
+            self._clock_works = False
+            with side_output(f"Writing {CLOCK}"):
+                content = line if path.exists() else self._history.clock.text()
+                with path.open("ab") as file:
+                    file.write(content)
+                self._clock_works = True
+
     def owe_validation(self, step: int) -> None:
         """Note, for a checkpoint of this step, that its validation is still to come."""
         unsent = self._unsent.pop(step, {})
@@ -117,14 +136,21 @@ class Records:
                         dashboard.write(step, values)
                 self._dashboards[title] = dashboard
 
-    def conclude(self, *, failed: bool) -> None:
+    def conclude(self, error: BaseException | None = None) -> None:
         """Note that this launch was not cut short, so that no later one replaces its rows."""
         if self._is_first_rank:
             with side_output("Closing the records"):
                 (self._folder / RUNNING).unlink(missing_ok=True)
+                if error is None:
+                    return
                 # The cause may be mended in code, so the same settings need not give these steps.
-                if failed and (note := read_note(self._folder / WANDB_NOTE)):
+                if note := read_note(self._folder / WANDB_NOTE):
                     write_note(self._folder / WANDB_NOTE, note | {"course": None})
+                # Only titanlite's own messages are known to hold no secrets.
+                ours = isinstance(error, ConfigError | RunError)
+                cause = str(error) if ours else f"{type(error).__name__} was raised."
+                failed = Lineage(self._history.lineage.ancestors, cause)
+                replace_file(self._folder / LINEAGE, failed.text())
 
     def close(self) -> None:
         for title, dashboard in self._dashboards.items():

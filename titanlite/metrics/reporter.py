@@ -50,6 +50,7 @@ class Reporter:
         terminal = sys.stdout is not None and sys.stdout.isatty()
         self.colour = terminal and not config.metrics.disable_color_printing
         self._last_step, self._since, self._waited = start_step, time.perf_counter(), 0.0
+        self._timed_step, self._timed = start_step, 0.0  # how far the run's clock has counted
 
     def is_due(self, step: int) -> bool:
         """Tell whether a step gets a row. That must not depend on where launches begin and end."""
@@ -62,11 +63,13 @@ class Reporter:
         self._waited += time.perf_counter() - start
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, after_step: int | None = None) -> Iterator[None]:
         """Keep the block's work, which is not training, from counting against tokens a second."""
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()  # the steps that are still queued are training
         start = time.perf_counter()
+        if after_step is not None:
+            self._read_clock(after_step, start - self._since)
         yield
         self._since += time.perf_counter() - start
 
@@ -91,6 +94,7 @@ class Reporter:
             )
             torch.cuda.reset_accumulated_memory_stats()
         self._last_step, self._since, self._waited = step, time.perf_counter(), 0.0
+        self._timed = 0.0
 
     def log_added(self, added: dict[int, Row]) -> None:
         """Record what callbacks have logged in steps that have no row otherwise."""
@@ -114,6 +118,7 @@ class Reporter:
         """Return the metrics for every output, and the details that only the dashboards show."""
         worst_loss = self.world.max(result.local_loss).item()  # from here on, the step is done
         steps, elapsed = step - self._last_step, time.perf_counter() - self._since
+        self._read_clock(step, elapsed)
         tokens = steps * self.world.layout.global_batch * self.config.training.seq_len
         memory = read_memory(self.world.device)
         metrics = {
@@ -134,6 +139,12 @@ class Reporter:
             **memory,
         }
         return _joined(metrics, {name: x.item() for name, x in result.extras.items()}), details
+
+    def _read_clock(self, step: int, elapsed: float) -> None:
+        """Bring the run's clock up to `step`. `elapsed` is the time since the last log line."""
+        if step > self._timed_step:
+            self.records.count_time(step, elapsed - self._timed)
+            self._timed_step, self._timed = step, elapsed
 
     def _print_step(self, step: int, metrics: Row, details: Row) -> None:
         total = self.config.training.steps

@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from titanlite.checkpoint.format import MANIFEST
 from titanlite.checkpoint.saver import Saver
 from titanlite.config import Config, Shape, to_toml
 from titanlite.config.length import schedule_steps
@@ -14,6 +15,7 @@ from titanlite.config.loading import without_secrets
 from titanlite.config.schema import FIELDS
 from titanlite.errors import ConfigError
 from titanlite.metrics.history import History
+from titanlite.metrics.lineage import Lineage
 from titanlite.metrics.records import Records
 from titanlite.metrics.sinks import replace_file, side_output
 from titanlite.parallel.world import World
@@ -28,6 +30,11 @@ def check_folders(config: Config) -> None:
     metrics, profiling, values = config.metrics, config.profiling, config.flat()
     if metrics.enable_wandb and not importlib.util.find_spec("wandb"):
         raise ConfigError("metrics.enable_wandb needs the wandb package. Run: pip install wandb")
+    if os.path.exists(dump / MANIFEST):  # the run would overwrite its files, and not go on from it
+        raise ConfigError(
+            f'job.dump_folder = "{config.job.dump_folder}" is a checkpoint. To start from it, name '
+            "it in checkpoint.initial_load_path, and choose another dump folder."
+        )
     in_use = {
         "job.dump_folder": first,
         "job.save_config_file": first and config.job.save_config_file,
@@ -60,6 +67,8 @@ def open_records(
     history = History(step=start.step)
     if start.resumed and start.saved:
         history = History.restore(start.step, start.saved.file, config)
+    elif parent := start.saved or (start.pretrained and start.pretrained.saved):
+        history.lineage = Lineage.of_child(parent, continued=parent is start.saved)
     # A launch that leaves later checkpoints behind must not take over what belongs to them.
     continues = saver is not None and not start.went_back
     course = f"{start.course(batch)}-{schedule_steps(config)}"
