@@ -1,7 +1,4 @@
-"""This experiment runs the default job in four ways, and draws the README's docs/loss.png.
-
-It needs matplotlib.
-"""
+"""This experiment runs the default job in four ways, and draws the README's docs/loss.png."""
 
 import json
 import os

@@ -20,7 +20,7 @@ from typing import Any
 import tomli
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from titanlite.checkpoint.location import LocalPath, Location, concurrently, locate
 from titanlite.config import Config, Shape
@@ -127,10 +127,19 @@ class Saved:
                 if not only_check:
                     piece.fill(content)
 
+    def piece(self, name: str, offsets: torch.Size) -> Tensor:
+        """Return the stored piece of a tensor that begins at these offsets."""
+        with self._reading():
+            at = self.metadata.storage_data[MetadataIndex(name, offsets)]
+            return dcp.load_piece(self._read(at.relative_path, at.offset, at.length, at.crc32))
+
     def _read_piece(self, piece: dcp.StoredPiece) -> bytes:
-        content = (self.path / piece.file).read(piece.offset, piece.length)
-        if zlib.crc32(content) != piece.crc32:
-            raise ValueError(f"{piece.file} does not match its checksum")
+        return self._read(piece.file, piece.offset, piece.length, piece.crc32)
+
+    def _read(self, file: str, offset: int, length: int, crc32: int) -> bytes:
+        content = (self.path / file).read(offset, length)
+        if zlib.crc32(content) != crc32:
+            raise ValueError(f"{file} does not match its checksum")
         return content
 
     @contextlib.contextmanager

@@ -34,6 +34,8 @@ COMMANDS = {
     "evaluate": "Measure a model's loss, and its scores on tasks.",
     "generate": "Sample text from a model.",
     "export": "Write a checkpoint as a Hugging Face model.",
+    "average": "Write the mean of several checkpoints' weights.",
+    "compare": "Show runs side by side: their settings, metrics and curves.",
 }
 MODEL_HELP = "a run's folder, a step's folder, a Hugging Face folder or a Hub id"
 

@@ -30,9 +30,7 @@ def output_folder(out: Path, last: str) -> Iterator[Path]:
     for place in (target, target.parent):
         _remove_abandoned(place)
     if exists and (not target.is_dir() or any(target.iterdir())):
-        raise ConfigError(
-            f"{out} exists and is not an empty folder. Remove it, or export to another."
-        )
+        raise ConfigError(f"{out} exists and is not an empty folder. Remove it, or name another.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target if exists else target.parent) as at,
@@ -54,7 +52,7 @@ def output_folder(out: Path, last: str) -> Iterator[Path]:
 def _move_files(folder: Path, target: Path, last: str) -> None:
     names = sorted(os.listdir(folder), key=last.__eq__)
     if taken := [name for name in names if os.path.lexists(target / name)]:
-        raise ConfigError(f"{target / taken[0]} appeared during the export. Use another folder.")
+        raise ConfigError(f"{target / taken[0]} has appeared meanwhile. Use another folder.")
     try:
         for name in names:
             (folder / name).rename(target / name)

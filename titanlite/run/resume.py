@@ -175,7 +175,11 @@ class StartingPoint:
                 "or start the optimizer afresh with --checkpoint.exclude_from_loading optimizer."
             )
         if saved.state["weights_only"]:
-            raise _only_weights(saved.path)
+            raise ConfigError(
+                f"{saved.path} has only weights. Set checkpoint.initial_load_model_only = true, "
+                "or to keep its step and data position, start the optimizer afresh with "
+                "--checkpoint.exclude_from_loading optimizer."
+            )
 
     def _check_ranks_agree(self) -> None:
         origin = self.saved.path if self.saved else self.pretrained

@@ -17,7 +17,13 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, ReadItem, SavePlan
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 
 Places = dict[MetadataIndex, Any]  # where each piece of a tensor lies in the files
 
@@ -55,6 +61,18 @@ def share_out(
         if dtype and each.properties.dtype.is_floating_point:
             each.properties.dtype = dtype
     return [[item.index for item in plan.items] for plan in plans], metadata
+
+
+def split_by_rows(size: torch.Size, rows: int) -> TensorStorageMetadata:
+    """Describe a float32 tensor that is stored in pieces of so many rows."""
+    pieces = [
+        ChunkStorageMetadata(
+            torch.Size([start] + [0] * len(size[1:])),
+            torch.Size([min(rows, size[0] - start), *size[1:]]),
+        )
+        for start in range(0, max(size[0], 1), rows)
+    ]
+    return TensorStorageMetadata(TensorProperties(torch.float32), size, pieces)
 
 
 class _ChecksumWriter:
@@ -114,6 +132,15 @@ def load_metadata(content: bytes) -> Metadata:
     raise ValueError(".metadata cannot be read")
 
 
+def load_piece(content: bytes) -> Tensor:
+    try:
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            "a piece holds an object that titanlite never writes and will not run"
+        ) from None
+
+
 class StoredPiece(NamedTuple):
     """A range of a file that holds values for `target`, which is a view of one of our tensors."""
 
@@ -126,12 +153,7 @@ class StoredPiece(NamedTuple):
 
     def fill(self, content: bytes) -> None:
         """Copy the wanted values into the target, given the bytes of that range."""
-        try:
-            stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise ValueError(
-                "a piece holds an object that titanlite never writes and will not run"
-            ) from None
+        stored = load_piece(content)
         for dim, start in enumerate(self.item.storage_offsets):
             stored = stored.narrow(dim, start, self.item.lengths[dim])
         self.target.copy_(stored)
