@@ -28,7 +28,7 @@ from titanlite.huggingface.export import check_exportable
 from titanlite.huggingface.pretrained import Pretrained, from_checkpoint, open_pretrained
 from titanlite.log import logger
 from titanlite.redaction import redact
-from titanlite.run import changes, matching
+from titanlite.run import branching, changes, matching
 from titanlite.storage import is_url
 
 
@@ -74,6 +74,8 @@ class StartingPoint:
         before, self.config = self.config, with_steps(self.requested, global_batch, *done)
         if self.config != before:
             logger.info("%s", describe_budget(self.requested, global_batch, *done))
+        if self.saved and not self.resumed:
+            branching.refuse_earlier_end(self.saved, self.requested, self.config.training.steps)
 
     def course(self, global_batch: int) -> str:
         """Return a digest that is equal for launches that train the same steps, in any layout."""
@@ -109,6 +111,8 @@ class StartingPoint:
             if self.pretrained or self.config.checkpoint.enable:
                 origin = redact(self.config.checkpoint.initial_load_path or "random weights")
                 logger.info("No checkpoint to resume: starting at step 0, from %s.", origin)
+            if self.pretrained and self.pretrained.saved:
+                branching.report_weights_alone(self.pretrained.saved)
         engine.weights_changed()
         changes.report_short_schedule(self.config, self.step)
 
@@ -252,6 +256,8 @@ class StartingPoint:
         config = self.config.replace({"training.global_batch_size": loader.global_batch})
         changes.report_exclusion(config, saved.step, acts=bool(left_out))
         changes.report_changes(saved, config, self.shape, own=self.resumed)
+        if not self.resumed:
+            branching.report_branch(saved, config)
 
 
 def _own_checkpoints(config: Config) -> Iterator[Saved]:
