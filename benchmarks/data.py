@@ -50,7 +50,8 @@ def peak_megabytes(dataset: Path, tokenizer: str, *flags: str) -> float:
         return (
             int(
                 re.findall(
-                    r"VmHWM:\s*(\d+)", pool.apply(_status_after_opening, (dataset, tokenizer, flags))
+                    r"VmHWM:\s*(\d+)",
+                    pool.apply(_status_after_opening, (dataset, tokenizer, flags)),
                 )[0]
             )
             / 1000

@@ -1,14 +1,10 @@
 """Small sets of conversations, with ids and labels worked out by hand for the byte tokenizer."""
 
-import contextlib
-import functools
 import json
 import random
-import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 TEMPLATE = (
     "{% if tools %}[{{ tools[0].name }}]{% endif %}"
@@ -79,33 +75,3 @@ def unpack(batches):
             else:
                 assert not ids.any()
     return found
-
-
-@contextlib.contextmanager
-def on_conversations(wanted=True):
-    """Make verify's `measure` train on the loader's packed conversations.
-
-    The first two sequences of a larger batch lose their labels, so that a rank or a microbatch has
-    none.
-    """
-    from titanlite import build
-    from titanlite.data import Batch, load_tokenizer, open_data
-    from titanlite.verify import measure
-
-    def batch_of(engine, number):
-        layout = engine.world.layout
-        job = {"training.dataset": str(path), "data.chat_template": TEMPLATE, "data.prefetch": 0}
-        data = open_data(engine.config.replace(job), load_tokenizer("bytes"), vocab_size=320)
-        loader = data.train_loader(global_batch_size=layout.global_batch, dp_rank=0, dp_size=1)
-        loader.skip(number)
-        whole = next(loader)
-        whole.labels[: 2 * (layout.global_batch > 2)] = NONE
-        return Batch(*(np.split(each, layout.data)[engine.world.data_rank] for each in whole))
-
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        if wanted:
-            path = chat_file(folder, [each[:2] for each in chats(60)])
-            masked = functools.partial(build.policy_for, conversations=True)
-            patch.setattr(build, "policy_for", masked)
-            patch.setattr(measure, "_batch", batch_of)
-        yield

@@ -47,7 +47,7 @@ FLAGS = {
     "onekv": "--model.n_kv_heads 1",
     "uneven": "--model.dim 63 --model.ffn_dim 102 --model.vocab_size 322",
     "documents": "--model.document_masking",
-    "chat": "",  # see chats.on_conversations
+    "chat": "",  # `measure` is told of conversations by an argument
     "none": "--activation_checkpoint.mode none",
     "op": f"{_SELECTIVE} op",
     "lean": f"{_SELECTIVE} lean",

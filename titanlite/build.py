@@ -113,9 +113,16 @@ def policy_for(
     return resolve_policy(config, shape, inventory, layout, machine, conversations=conversations)
 
 
-def build_engine(config: Config, shape: Shape, world: World, *, training: bool = True) -> Engine:
+def build_engine(
+    config: Config,
+    shape: Shape,
+    world: World,
+    *,
+    training: bool = True,
+    conversations: bool = False,
+) -> Engine:
     """Build the engine. Its weights have memory but no values yet: initialize or load them."""
-    policy = policy_for(config, shape, world.layout, world.device)
+    policy = policy_for(config, shape, world.layout, world.device, conversations)
     return assemble(config, policy, world, build_parts(config, policy, world), training=training)
 
 

@@ -169,7 +169,7 @@ def test_tool_calls(small, folders):
 
 def test_a_special_token_inside_a_call_does_not_end_it(small):
     template = LLAMA3.replace("~ '<|eom|>'", "~ '<s>}<|eom|>'")
-    assert 'null}}<s>}<|eom|>»' in marked(small, template, with_call())
+    assert "null}}<s>}<|eom|>»" in marked(small, template, with_call())
 
 
 def test_every_form_of_a_call_gives_the_same(small):

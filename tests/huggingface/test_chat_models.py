@@ -34,7 +34,9 @@ def go_on(source, folder, *flags):
 
 
 def ask(capsys, model, question, *flags):
-    return command(capsys, "generate", model, "--chat", "--prompt", question, "--temperature=0", *flags)
+    return command(
+        capsys, "generate", model, "--chat", "--prompt", question, "--temperature=0", *flags
+    )
 
 
 def exported(capsys, run):
@@ -53,11 +55,20 @@ def taught(tmp_path_factory):
     save_reference(base := folder / "base", "llama2", tokenizer=False)
     named = [{"name": "default", "template": OTHER}, {"name": "tool_use", "template": OTHER}]
     byte_level_folder(base, chat_template=named, pad_token="<s>")
-    (base / "generation_config.json").write_text('{"eos_token_id": 1, "min_p": 0.1, "do_sample": true}')
+    (base / "generation_config.json").write_text(
+        '{"eos_token_id": 1, "min_p": 0.1, "do_sample": true}'
+    )
     (template := folder / "chat.jinja").write_text(CHATML)
     flags = ("--training.dataset", data := conversations(folder), "--data.chat_template", template)
     rate = "--optimizer.lr 0.01 --lr_scheduler.warmup_steps 2 --training.steps 40"
-    go_on(base, folder / "run", *flags, rate, "--validation.enable --validation.freq 40 --validation.dataset", data)
+    go_on(
+        base,
+        folder / "run",
+        *flags,
+        rate,
+        "--validation.enable --validation.freq 40 --validation.dataset",
+        data,
+    )
     template.unlink()
     return folder
 
@@ -73,7 +84,11 @@ def test_the_taught_answers_come_from_the_checkpoint_alone(taught, capsys, tmp_p
     assert ask(capsys, run, "Hi", "--system", "Loud") == "HO\n"
     assert pipeline.tokenizer.chat_template == CHATML and pipeline.tokenizer.pad_token == "<s>"
     assert "chat_template" not in settings(model, "tokenizer_config")
-    assert settings(model, "generation_config") == {"eos_token_id": [3, 1], "min_p": 0.1, "do_sample": True}
+    assert settings(model, "generation_config") == {
+        "eos_token_id": [3, 1],
+        "min_p": 0.1,
+        "do_sample": True,
+    }
     assert settings(model, "config")["eos_token_id"][0] == 3
     assert not list(model.glob("titanlite*"))
     loss = float(command(capsys, "evaluate", run).split()[1])
@@ -89,7 +104,9 @@ def test_later_runs_keep_the_template_unless_they_bring_another(taught, capsys, 
     assert (exported(capsys, on_text) / "chat_template.jinja").read_text() == CHATML
 
     (tmp_path / "other.jinja").write_text(OTHER)
-    changed = go_on(run, tmp_path / "changed", *data, "--data.chat_template", tmp_path / "other.jinja")
+    changed = go_on(
+        run, tmp_path / "changed", *data, "--data.chat_template", tmp_path / "other.jinja"
+    )
     assert (exported(capsys, changed) / "chat_template.jinja").read_text() == OTHER
     assert settings(changed / "model", "generation_config")["eos_token_id"] == [6, 1]
 
@@ -103,7 +120,11 @@ def test_later_runs_keep_the_template_unless_they_bring_another(taught, capsys, 
 def test_a_marker_of_many_tokens_and_a_resume(tmp_path, capsys, log):
     (template := tmp_path / "chat.jinja").write_text(CHATML)
     run, given = tmp_path / "run", ("--data.chat_template", template)
-    job = ("--training.seq_len 256 --training.local_batch_size 1 --optimizer.lr 0.01", "--training.dataset", conversations(tmp_path))
+    job = (
+        "--training.seq_len 256 --training.local_batch_size 1 --optimizer.lr 0.01",
+        "--training.dataset",
+        conversations(tmp_path),
+    )
     job += ("--lr_scheduler.total_steps 60",)
     train(run, *job, *given, "--training.steps 59")
     assert 'pipeline needs stop_sequence="<|im_end|>"' in log.text
@@ -123,7 +144,9 @@ def test_a_marker_of_many_tokens_and_a_resume(tmp_path, capsys, log):
 
 
 def test_a_template_without_conversations_is_kept(tmp_path, capsys, log):
-    (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}")
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
     train(tmp_path, "--training.steps 1 --data.chat_template", template)
     assert "No training source holds conversations" in log.text
     assert 'does not write "assistant:" under add_generation_prompt' in log.text
@@ -145,4 +168,7 @@ def test_a_published_model_answers_as_in_transformers(capsys):
     pipeline = transformers.pipeline("text-generation", SMOL, dtype="float32")
     [reply] = pipeline(talk(f"user:{question}"), do_sample=False, max_new_tokens=30)
     expected = reply["generated_text"][-1]["content"]
-    assert "Paris" in expected and ask(capsys, SMOL, question, "--max-new-tokens=30") == f"{expected}\n"
+    assert (
+        "Paris" in expected
+        and ask(capsys, SMOL, question, "--max-new-tokens=30") == f"{expected}\n"
+    )

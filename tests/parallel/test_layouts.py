@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from chats import on_conversations
 from flags import case, shape_of, supported
 from graphs import calls, interpreted
 
@@ -183,12 +182,8 @@ SLOW[8] += ["moe pp tp ep muon", "moe ddp cp ep starved", "moe cp tp ep4 accumul
 
 def run_cases(names, folder):
     for name in names:
-        with (
-            interpreted() as graphs,
-            count_fused_calls() as fused,
-            on_conversations("chat" in name),
-        ):
-            found = measure(case(name), dist.get_world_size(), shape_of(name))
+        with interpreted() as graphs, count_fused_calls() as fused:
+            found = measure(case(name), dist.get_world_size(), shape_of(name), "chat" in name)
         plans = [len(calls(each, "plan_exchange")) for each in graphs]
         torch.save((found, len(fused), sum(plans)), folder / f"{name}-{dist.get_rank()}")
         dist.barrier()
@@ -227,8 +222,7 @@ def test_layout_equals_one_process(size, slow, name):
     config, ranks = case(name), outcomes(size, slow)[name]
     if isinstance(ranks, Exception):
         raise ranks
-    with on_conversations("chat" in name):
-        reference = measure(plain_config(config, size, CPU), 1, shape_of(name))
+    reference = measure(plain_config(config, size, CPU), 1, shape_of(name), "chat" in name)
     assert idle_reference(reference) is None
     allowed = limits(config, CPU)
     if config.float8.enable and not {"tp", "async", "cp", "compile", "ep"} & set(name.split()):

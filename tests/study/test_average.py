@@ -62,7 +62,9 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
 
 
-def test_the_mean_is_exact_in_any_order_and_any_stored_precision(trunk, tmp_path, small_pieces, log):
+def test_the_mean_is_exact_in_any_order_and_any_stored_precision(
+    trunk, tmp_path, small_pieces, log
+):
     sources = [step(trunk, 4), trunk / "checkpoint/weights-6", step(trunk, 2)]
     average(*sources, "--out", tmp_path / "mean")
     assert_is_mean(tmp_path / "mean", *sources)
@@ -89,7 +91,11 @@ def in_layouts(folder, model, layouts):
     [
         (
             "--model.block lab:LabBlock --model.dim 15",  # with a scalar, and a 3-D weight
-            ["", "--parallelism.tensor_parallel_degree 2", "--parallelism.pipeline_parallel_degree 2"],
+            [
+                "",
+                "--parallelism.tensor_parallel_degree 2",
+                "--parallelism.pipeline_parallel_degree 2",
+            ],
         ),
         pytest.param(
             "--model.name qwen3 --model.n_experts 4 --model.experts_per_token 2 --model.expert_dim 16",
@@ -182,7 +188,9 @@ def test_a_scalar_of_format_1_has_no_dimension():
 def test_from_a_bucket_into_a_bucket(s3, trunk, tmp_path):
     for number in (4, 6):
         for file in locate(step(trunk, number)).files():
-            (locate(f"{s3.url}/run/step-{number}") / file).write((step(trunk, number) / file).read_bytes())
+            (locate(f"{s3.url}/run/step-{number}") / file).write(
+                (step(trunk, number) / file).read_bytes()
+            )
     arguments = f"{s3.url}/run --last 2 --out {s3.url}/mean"
     s3.fail(1, lambda request: request.method == "PUT" and "titanlite.json" in request.path, 403)
     with pytest.raises(Exception, match="refused"):

@@ -36,7 +36,9 @@ def compare(capsys):
 def curve(run, metric="loss", axis="tokens"):
     """The points of the run and of its ancestors."""
     (entry,) = gather([str(run)])
-    return [point for each in entry.stretches for point in zip(*each.points(axis, metric), strict=True)]
+    return [
+        point for each in entry.stretches for point in zip(*each.points(axis, metric), strict=True)
+    ]
 
 
 def logged(run, last=math.inf, shift=0):
@@ -56,7 +58,11 @@ def family(tmp_path_factory):
     """A trunk of 6 steps, a child from step 4 to 8, and a grandchild from step 6 to 9."""
     folder = tmp_path_factory.mktemp("family")
     train(folder / "trunk")
-    branch(folder / "child", folder / "trunk/checkpoint/step-4", "--training.steps 8 --optimizer.lr 0.01")
+    branch(
+        folder / "child",
+        folder / "trunk/checkpoint/step-4",
+        "--training.steps 8 --optimizer.lr 0.01",
+    )
     branch(folder / "grandchild", folder / "child/checkpoint/step-6", "--training.steps 9")
     return folder
 
@@ -189,7 +195,9 @@ def test_a_run_of_the_first_release(tmp_path, compare):
 def test_branches_of_earlier_releases_are_followed_by_their_paths(tmp_path, monkeypatch, compare):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study").mkdir()
-    trunk, child, grandchild = (tmp_path.joinpath("study", each).relative_to(tmp_path) for each in "abc")
+    trunk, child, grandchild = (
+        tmp_path.joinpath("study", each).relative_to(tmp_path) for each in "abc"
+    )
     train(trunk, "--training.steps 4")
     branch(child, trunk, "--training.steps 6")
     train(trunk)  # so its newest checkpoint is no longer the branching point

@@ -144,14 +144,14 @@ def with_model(config: "Config") -> tuple["Config", "Shape"]:
     return adopt(config, open_pretrained(config.checkpoint.initial_load_path))
 
 
-def with_masking(config: "Config") -> "Config":
-    """Return the config with the mask that its conversations will turn on, if it has any."""
+def with_masking(config: "Config") -> tuple["Config", bool]:
+    """Return the config with the mask that conversations will turn on, and whether it has any."""
     from titanlite.data.opening import finds_conversations
 
-    if config.model.document_masking or not finds_conversations(config):
-        return config
+    if not finds_conversations(config):
+        return config, False
     logger.info("The data holds conversations, which are masked as by model.document_masking.")
-    return config.replace({"model.document_masking": True})
+    return config.replace({"model.document_masking": True}), True
 
 
 def tokenizer_of(config: "Config") -> "Tokenizer":

@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
             f"--world-size {size} is out of range. Give the number of GPUs, from 1 to {MOST_RANKS}."
         )
     device = parse_device(options.device)
-    config, shape = with_model(with_masking(load_config(flags)))
+    config, shape = with_model(with_masking(load_config(flags))[0])
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     inventory = stock_inventory(shape)

@@ -19,7 +19,8 @@ def main(argv: list[str]) -> None:
     options, flags = parser.parse_known_args(argv)
     if options.world_size < 1:
         raise ConfigError(f"--world-size {options.world_size} must be at least 1.")
-    config, shape = with_model(with_masking(load_config(flags)))
+    config, conversations = with_masking(load_config(flags))
+    config, shape = with_model(config)
 
     import torch
 
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> None:
     policy = policy_for(config, shape, layout, torch.device("cpu"))
     external_optimizer(config, policy)
     print(f"The job is {layout}, with {policy.inventory.count():,} parameters.", flush=True)
-    if not verify(*shrink(config, policy)):
+    if not verify(*shrink(config, policy), conversations):
         raise RunError(
             "FAILED: this job is not shown to train the model rightly. Do not launch it."
         )

@@ -89,7 +89,10 @@ class ChatEncoder:
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """Return the ids after which a model writes the assistant's answer to the messages."""
-        variables: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": datetime.now().strftime}
+        variables: dict[str, Any] = {
+            "add_generation_prompt": True,
+            "strftime_now": datetime.now().strftime,
+        }
         try:
             text = self._compiled[DEFAULT].render({"messages": messages, **variables})
         except Unusable as error:

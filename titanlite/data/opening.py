@@ -123,15 +123,19 @@ def finds_conversations(config: Config) -> bool:
 
     A job may be planned far from its data, so no store is asked, and a missing file is no fault.
     """
-    with contextlib.suppress(ConfigError, BadData):
-        for source in sources.training_sources(config):
-            if spellings(str(source.text_column), COLUMNS):
-                return True
-            if is_url(source.path) or sources.is_streamed(source) or source.path in sources.SAMPLES:
-                continue
-            if _holds_conversations(sources.files_of(source, "train", config)):
-                return True
-    return config.data.chat_template is not None
+    try:
+        named = sources.training_sources(config)
+    except ConfigError:
+        return False
+    return any(_seems_conversations(source, config) for source in named)
+
+
+def _seems_conversations(source: Source, config: Config) -> bool:
+    """Look at a source's files if they are here, and otherwise go by the config's keys."""
+    if not is_url(source.path) and not sources.is_streamed(source):
+        with contextlib.suppress(ConfigError, BadData):
+            return _holds_conversations(sources.files_of(source, "train", config))
+    return bool(config.data.chat_template or spellings(str(source.text_column), COLUMNS))
 
 
 def _holds_conversations(selection: Selection) -> bool:

@@ -165,7 +165,9 @@ class Search:
             if layout:
                 yield -slowness, layout
                 continue
-            for place, (tps, each) in enumerate(self._bounds(world_size, self.splits[number], room)):
+            for place, (tps, each) in enumerate(
+                self._bounds(world_size, self.splits[number], room)
+            ):
                 heapq.heappush(queue, (-tps, number, place, each))
 
     def _bounds(

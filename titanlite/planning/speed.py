@@ -58,8 +58,11 @@ def speed_limit(work: Workload, device: Device) -> float:
     stages = [each for rank in work.ranks for each in rank]
     blocks = sum(work.modes.count(x) * _block_seconds(work, device, x) for x in set(work.modes))
     seconds = forwards(work) * blocks + _waiting_seconds(work, traffic(work, stages, device))
-    return work.layout.global_batch * work.policy.seq_len / work.layout.world_size / (
-        seconds / work.layout.pipeline
+    return (
+        work.layout.global_batch
+        * work.policy.seq_len
+        / work.layout.world_size
+        / (seconds / work.layout.pipeline)
     )
 
 

@@ -199,7 +199,9 @@ def _count_parameters(inventory: Inventory, shape: Shape) -> _Counts:
         if name.startswith("layers."):
             block = int(name.split(".")[1])
             experts[block] += each.numel * each.role.experts
-            (trained_experts if each.role.experts else trained)[block] += each.numel * each.trainable
+            (trained_experts if each.role.experts else trained)[block] += (
+                each.numel * each.trainable
+            )
     embedding = inventory.count("embedding.", trainable_only=True) > 0
     head = embedding if shape.tie_embeddings else inventory.count("head.", trainable_only=True) > 0
     return _Counts(

@@ -7,6 +7,7 @@ from torch import Tensor
 from titanlite.build import Engine, build_engine
 from titanlite.config import Config, Shape, model_shape
 from titanlite.config.execution import Parallelism
+from titanlite.config.shapes import IGNORE
 from titanlite.data import Batch, make_batch
 from titanlite.models.declarations import model_inventory
 from titanlite.parallel.layout import resolve_layout
@@ -20,14 +21,16 @@ LOADS, WITH_IDLE_EXPERTS = "tokens of each expert", "experts' gradients, with mo
 Measures = dict[str, dict[str, Tensor]]  # by kind, and then by name
 
 
-def measure(config: Config, world_size: int, shape: Shape | None = None) -> Measures:
+def measure(
+    config: Config, world_size: int, shape: Shape | None = None, conversations: bool = False
+) -> Measures:
     """Run the job on every rank, or alone. A pipeline rank records its own parameters only."""
     torch.compiler.reset()
     forget_meshes()
     shape = shape or model_shape(config.model)
     meshed = world_size > 1 or config.training.enable_cpu_offload
     world = World(resolve_layout(config, shape, world_size), local_device(), meshed=meshed)
-    engine = build_engine(config, shape, world)
+    engine = build_engine(config, shape, world, conversations=conversations)
     engine.initialize()
 
     def gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -73,8 +76,15 @@ def _batch(engine: Engine, seed: int) -> Batch:
     ids = np.where(ends, SEPARATOR, random.integers(engine.shape.vocab_size, size=size))
     for row in ids:  # unequal counts of labels expose a mean of means
         row[random.integers(len(row) // 2, len(row) + 1) :] = -1
-    mine = np.split(ids, layout.data)[engine.world.data_rank]
-    return make_batch(mine, SEPARATOR if engine.config.model.document_masking else None)
+    masked = engine.config.model.document_masking or engine.policy.conversations
+    batch = make_batch(ids, SEPARATOR if masked else None)
+    if engine.policy.conversations:
+        # Prompts carry no loss, padding has position 0, and a microbatch may have no label at all.
+        batch.labels[random.random(batch.labels.shape) < 0.5] = IGNORE
+        batch.positions[ids[:, :-1] < 0] = 0
+        if layout.microbatch < layout.global_batch:
+            batch.labels[: layout.microbatch] = IGNORE
+    return Batch(*(np.split(each, layout.data)[engine.world.data_rank] for each in batch))
 
 
 def _expert_gradients_of_one_token(engine: Engine) -> dict[str, Tensor]:

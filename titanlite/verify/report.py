@@ -15,7 +15,7 @@ from titanlite.verify.compare import compare, idle_reference, limits, may_be_a_t
 from titanlite.verify.measure import Measures, measure, plain_config
 
 
-def verify(config: Config, shape: Shape, ranks: int) -> bool:
+def verify(config: Config, shape: Shape, ranks: int, conversations: bool = False) -> bool:
     """Compare in float32, where a layout must be exact, and then in the job's own precision."""
     gpus = torch.cuda.device_count()
     device = torch.device("cuda" if gpus >= ranks else "cpu")
@@ -39,14 +39,15 @@ def verify(config: Config, shape: Shape, ranks: int) -> bool:
     layout, sizes = (
         resolve_layout(config, shape, ranks),
         f"dim {shape.dim}, {shape.n_layers} layers"
-        + (f" of {shape.n_experts} experts" if shape.n_experts else ""),
+        + (f" of {shape.n_experts} experts" if shape.n_experts else "")
+        + (", on packed conversations" if conversations else ""),
     )
     print(f"Running {layout} on {where}, with {sizes}.", flush=True)
-    results = _run([*passes.values()], shape, ranks, device)
+    results = _run([*passes.values()], shape, ranks, device, conversations)
     if may_be_a_tie(*results[0], limits(passes["float32"], device)["gradients"]):
         print("A few tokens chose other experts, as a tie can cause. Trying another seed.")
         reseeded = passes["float32"].replace({"debug.seed": config.debug.seed ^ 1})
-        results[:1] = _run([reseeded], shape, ranks, device)
+        results[:1] = _run([reseeded], shape, ranks, device, conversations)
     sound = True
     for (name, each), (measured, reference) in zip(passes.items(), results, strict=True):
         print(f"\n{'In ' + name:<44}deviation    limit")
@@ -61,20 +62,26 @@ def verify(config: Config, shape: Shape, ranks: int) -> bool:
 
 
 def _run(
-    configs: list[Config], shape: Shape, ranks: int, device: torch.device
+    configs: list[Config], shape: Shape, ranks: int, device: torch.device, conversations: bool
 ) -> list[tuple[list[Measures], Measures]]:
     """Return, for each config, the measures of every rank and those of one process."""
-    by_rank = run_ranks(ranks, _measure_all, configs, shape, gpus=device.type == "cuda")
+    by_rank = run_ranks(
+        ranks, _measure_all, configs, shape, conversations, gpus=device.type == "cuda"
+    )
     return [([own for own, _ in each], each[0][1]) for each in zip(*by_rank, strict=True)]
 
 
-def _measure_all(configs: list[Config], shape: Shape) -> list[tuple[Measures, Measures]]:
+def _measure_all(
+    configs: list[Config], shape: Shape, conversations: bool
+) -> list[tuple[Measures, Measures]]:
     """Return, for each config, this rank's measures and, on rank 0, those of one process."""
     logger.setLevel(logging.ERROR)
     size, device = dist.get_world_size(), local_device()
-    measured = [measure(each, size, shape) for each in configs]
+    measured = [measure(each, size, shape, conversations) for each in configs]
     references = [
-        measure(plain_config(each, size, device, shape), 1, shape) if dist.get_rank() == 0 else {}
+        measure(plain_config(each, size, device, shape), 1, shape, conversations)
+        if dist.get_rank() == 0
+        else {}
         for each in configs
     ]
     return list(zip(measured, references, strict=True))
