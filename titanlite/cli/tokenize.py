@@ -78,7 +78,10 @@ def _tokenize(config: Config, out: Path | None) -> None:
     from titanlite.data.folder import check_is_free, write_conversation_folder, write_folder
     from titanlite.data.stream import Stream
 
-    one_source = "--out writes one source of text, from files. Name it with --training.dataset."
+    one_source = (
+        "--out writes one source of text, from files, or one of conversations. Name it with "
+        "--training.dataset."
+    )
     if out:
         check_is_free(out)
         if len(config.data.sources) > 1:

@@ -1,16 +1,15 @@
 """Tokenizes conversations into shards, and reads those. The cache and token folders hold them.
 
 A shard is one file, with little-endian integers:
-- A header: MAGIC, the format, and the numbers of tokens, conversations and blank rows.
+- A header: MAGIC, the format, and the numbers of tokens and of conversations.
 - Each token in 4 bytes. The highest bit says that it is trained, and the others are its id.
 - For each conversation its number of tokens, and how many of them are trained, in 4 bytes each.
 
-A shard does not depend on the sequence length. Its extension is that of no token file, so that no
-reader of those can take the bits for ids.
+A shard does not depend on the sequence length, or on how its file was saved: its checksum keys the
+shuffle. Its extension is that of no token file, so that no reader of those takes the bits for ids.
 """
 
 import collections
-import dataclasses
 import functools
 import hashlib
 import shutil
@@ -31,13 +30,16 @@ from titanlite.data.formats import kind
 from titanlite.data.order import digest
 from titanlite.data.packing import BATCH_CHARS
 from titanlite.data.progress import Progress
+from titanlite.data.shards import Counts
 from titanlite.data.tokenizing import keyed_groups
 from titanlite.errors import ConfigError
 
 EXTENSION, MAGIC, FORMAT = ".chat", b"TLCHAT\r\n", 1
 TRAINED = np.uint32(1 << 31)
 MAX_CONVERSATION_CHARS = 1 << 24  # it is tokenized whole, at over 100 bytes for each character
-_HEADER = struct.Struct("<8s4Q")
+_HEADER = struct.Struct("<8s3Q")
+
+_Encoded = tuple[np.ndarray, np.ndarray]  # some conversations' tokens, and their two sizes
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class ConversationShard:
     """The SHA-256 of the whole file."""
     tokens: int
     conversations: int
-    blank: int
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Return `count` tokens from `start` on, with their TRAINED bits."""
@@ -61,7 +62,7 @@ class ConversationShard:
 def open_shard(file: File, cache: Cache, checksum: str) -> ConversationShard:
     """Open a shard, or raise a ValueError if it is damaged. One in a bucket is not read through."""
     head = file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0")
-    magic, version, tokens, conversations, blank = _HEADER.unpack(head)
+    magic, version, tokens, conversations = _HEADER.unpack(head)
     if magic == MAGIC and version != FORMAT:
         raise ConfigError(
             f"{file.name} has format {version}, and this titanlite reads {FORMAT}. Upgrade it."
@@ -70,7 +71,7 @@ def open_shard(file: File, cache: Cache, checksum: str) -> ConversationShard:
         raise ValueError(f"{file.name} does not match its header")
     if file.local and _sha256(file, cache) != checksum:
         raise ValueError(f"{file.name} does not match its checksum")
-    return ConversationShard(file, checksum, tokens, conversations, blank)
+    return ConversationShard(file, checksum, tokens, conversations)
 
 
 def _sha256(file: File, cache: Cache) -> str:
@@ -83,65 +84,70 @@ def _sha256(file: File, cache: Cache) -> str:
 
 def tokenize_conversations(
     name: str, files: Sequence[File], column: str, chat: ChatEncoder, cache: Cache
-) -> list[ConversationShard]:
+) -> tuple[list[ConversationShard], Counts]:
     """Return the files' shards in the cache. They are made once for all ranks and runs."""
-    shards, groups = [], keyed_groups(name, files, cache)
+    shards, counts, groups = [], Counts(), keyed_groups(name, files, cache)
     with Progress(f"Tokenizing {name}", files) as progress:
         for group, content in groups:
             kinds = list(map(kind, group))
-            key = digest("conversations", FORMAT, content, kinds, column, chat.fingerprint)
-            shards.append(_cached(key, _rows(group, column, progress), chat, cache))
-    return shards
+            key = digest("chat shard", FORMAT, content, kinds, column, chat.fingerprint)
+            shard, blank = _cached(key, _Reader(group, column, progress), chat, cache)
+            shards.append(shard)
+            counts.documents += shard.conversations
+            counts.blank += blank
+    return shards, counts
 
 
-def _cached(key: str, rows: Iterable[Row], chat: ChatEncoder, cache: Cache) -> ConversationShard:
+class _Reader:
+    """Reads the conversations of one shard, and counts the rows that have none."""
+
+    def __init__(self, files: list[File], column: str, progress: Progress) -> None:
+        self._files, self._column, self._progress = files, column, progress
+        self.blank = 0
+
+    def __iter__(self) -> Iterator[Row]:
+        for file in self._files:
+            with self._progress.reading(file) as watched:
+                for row in read_conversations(watched, self._column):
+                    if row.fields is None:
+                        self.blank += 1
+                    else:
+                        yield row
+
+
+def _cached(
+    key: str, reader: _Reader, chat: ChatEncoder, cache: Cache
+) -> tuple[ConversationShard, int]:
     name = f"{key}{EXTENSION}"
     file = functools.partial(local_file, str(cache.folder / name), rewritable=True)
 
-    def build() -> str:
+    def build() -> dict[str, Any]:
         with cache.writing(name) as out, tempfile.TemporaryFile(dir=cache.folder) as sizes:
-            _write(out, sizes, rows, chat)
-        return _sha256(file(), cache)
+            _write(out, sizes, _encoded(_batches(reader), chat))
+        return {"sha256": _sha256(file(), cache), "blank": reader.blank}
 
-    checksum = cache.once(key, build, lambda found: bool(open_shard(file(), cache, found)))
-    return open_shard(file(), cache, checksum)
-
-
-def _rows(files: list[File], column: str, progress: Progress) -> Iterator[Row]:
-    for file in files:
-        with progress.reading(file) as watched:
-            yield from read_conversations(watched, column)
+    entry = cache.once(key, build, lambda found: bool(open_shard(file(), cache, found["sha256"])))
+    return open_shard(file(), cache, entry["sha256"]), entry["blank"]
 
 
-@dataclass
-class _Totals:
-    tokens: int = 0
-    conversations: int = 0
-    blank: int = 0
-
-
-def _write(out: IO[bytes], sizes: IO[bytes], rows: Iterable[Row], chat: ChatEncoder) -> None:
+def _write(out: IO[bytes], sizes: IO[bytes], batches: Iterable[_Encoded]) -> None:
     """Write a shard. The sizes wait in a file of their own, so that memory stays flat."""
-    totals = _Totals()
+    tokens = conversations = 0
     out.write(bytes(_HEADER.size))
-    for tokens, counts in _encoded(_batches(rows, totals), chat):
-        out.write(tokens.tobytes())
+    for ids, counts in batches:
+        out.write(ids.tobytes())
         sizes.write(counts.tobytes())
-        totals.tokens += len(tokens)
-        totals.conversations += len(counts)
+        tokens, conversations = tokens + len(ids), conversations + len(counts)
     sizes.seek(0)
     shutil.copyfileobj(sizes, out)
     out.seek(0)
-    out.write(_HEADER.pack(MAGIC, FORMAT, *dataclasses.astuple(totals)))
+    out.write(_HEADER.pack(MAGIC, FORMAT, tokens, conversations))
 
 
-def _batches(rows: Iterable[Row], totals: _Totals) -> Iterator[list[Row]]:
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     batch: list[Row] = []
     cost = 0
     for row in rows:
-        if row.fields is None:
-            totals.blank += 1
-            continue
         if (size := _characters(row.fields)) > MAX_CONVERSATION_CHARS:
             raise ConfigError(
                 f"{row.place}: The conversation is over the limit of {MAX_CONVERSATION_CHARS:,} "
@@ -166,12 +172,10 @@ def _characters(value: Any) -> int:
     return total
 
 
-def _encoded(
-    batches: Iterable[list[Row]], chat: ChatEncoder
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _encoded(batches: Iterable[list[Row]], chat: ChatEncoder) -> Iterator[_Encoded]:
     # With two batches at once, one is tokenized on all cores while Python renders the other.
     with ThreadPoolExecutor(2) as pool:
-        pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
+        pending: collections.deque[Future[_Encoded]] = collections.deque()
         for batch in batches:
             pending.append(pool.submit(_encode, batch, chat))
             if len(pending) > 2:
@@ -179,7 +183,7 @@ def _encoded(
         yield from (each.result() for each in pending)
 
 
-def _encode(rows: list[Row], chat: ChatEncoder) -> tuple[np.ndarray, np.ndarray]:
+def _encode(rows: list[Row], chat: ChatEncoder) -> _Encoded:
     try:
         encoded = chat.encode_batch([row.fields or {} for row in rows], rows[0].columnar)
     except BadConversation as error:

@@ -22,6 +22,7 @@ from titanlite.data.order import digest
 from titanlite.data.prefetch import THREADS, in_threads
 from titanlite.data.tokens import cached_integers, check_ids
 from titanlite.errors import ConfigError
+from titanlite.log import logger
 
 PACKING = 1  # raise it when the same conversations would be packed otherwise
 
@@ -150,6 +151,8 @@ class Packed:
         The list has each conversation's first token and its length.
         """
         firsts, lengths, trained = self.conversations.sizes()
+        if len(lengths) > 50_000:  # this may take a while
+            logger.info("Packing %s conversations.", f"{len(lengths):,}")
         longest, too_long = lengths.max(initial=0), np.flatnonzero(lengths > self.seq_len)
         cuts = (functools.partial(self._whole_answers, int(firsts[each])) for each in too_long)
         threads = THREADS if self.conversations.is_slow else 0

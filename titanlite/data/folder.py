@@ -119,7 +119,7 @@ def read_folder(
                 raise ValueError(f"{file} does not match its checksum")
             # A shard in a bucket is not read through, and the manifest speaks for it.
             checked.append(dataclasses.replace(shard, checksum=checksum))
-        return checked, Counts(int(manifest["documents"]), int(manifest["blank"])), made_by
+        return checked, _counts(manifest), made_by
 
 
 def is_conversation_folder(listing: Listing) -> bool:
@@ -130,7 +130,7 @@ def is_conversation_folder(listing: Listing) -> bool:
 
 def read_conversation_folder(
     name: str, listing: Listing, tokenizer: Tokenizer, chat: ChatEncoder, cache: Cache
-) -> list[ConversationShard]:
+) -> tuple[list[ConversationShard], Counts]:
     with _reporting_damage(name):
         manifest = _manifest(listing)
         _check_origin(name, manifest, CONVERSATIONS_FORMAT, tokenizer)
@@ -142,12 +142,16 @@ def read_conversation_folder(
             )
         files, checksums = _shard_files(listing, manifest)
         pairs = zip(files, checksums.values(), strict=True)
-        return [open_shard(file, cache, checksum) for file, checksum in pairs]
+        return [open_shard(file, cache, checksum) for file, checksum in pairs], _counts(manifest)
 
 
 def _manifest(listing: Listing) -> dict[str, Any]:
     with listing.file(MANIFEST).open() as stream:
         return json.load(stream)
+
+
+def _counts(manifest: dict[str, Any]) -> Counts:
+    return Counts(int(manifest["documents"]), int(manifest["blank"]))
 
 
 def _check_origin(

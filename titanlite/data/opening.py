@@ -167,11 +167,12 @@ def _open_conversations(
     setting = config.data.chat_template
     chat = _chat(tokenizer, setting, digest(find_templates(tokenizer, setting)))
     if selection.listing:
-        shards = read_conversation_folder(name, selection.listing, tokenizer, chat, cache)
+        shards, counts = read_conversation_folder(name, selection.listing, tokenizer, chat, cache)
     else:
-        shards = tokenize_conversations(name, selection.files, selection.column, chat, cache)
+        shards, counts = tokenize_conversations(
+            name, selection.files, selection.column, chat, cache
+        )
     content = Conversations(shards, cache, checker.vocab_size)
-    counts = Counts(len(content), sum(shard.blank for shard in shards))
     return OpenedSource(
         name, source.weight, selection, content, None, tokenizer.fingerprint, counts, chat=chat
     )
