@@ -15,7 +15,7 @@ from chats import NONE, TEMPLATE, as_jsonl, by_hand, chat, chat_file, chats, unp
 from data_helpers import corpus, documents, jsonl, mixture, packed, tokens_of, write
 from harness import TINY, words
 
-from titanlite.cli import plan, show, tokenize
+from titanlite.cli import plan, show, tokenize, verify
 from titanlite.data import conversation_shards, merge_states, tokenizing
 from titanlite.errors import ConfigError
 
@@ -88,6 +88,14 @@ def test_each_format_gives_each_conversation_once_with_its_tools(tmp_path, name)
     assert sorted(epoch) == sorted(by_hand(each, "[f]") for each in CHATS)
 
 
+def test_the_order_and_the_checkpoints_do_not_depend_on_how_a_file_was_saved(tmp_path):
+    expected, state = batches(opened(chat_file(tmp_path, CHATS)), 2)
+    for name, content in forms([{"messages": each} for each in CHATS]).items():
+        data = opened(write(tmp_path / name, content))
+        assert np.array_equal(batches(data, 2)[0], expected), name
+        batches(data, 1, state=state)
+
+
 def test_a_folder_may_mix_formats_and_spellings(tmp_path, monkeypatch, log):
     monkeypatch.setattr(tokenizing, "SHARD_BYTES", 1)
     names = {"user": "human", "assistant": "gpt"}
@@ -97,7 +105,7 @@ def test_a_folder_may_mix_formats_and_spellings(tmp_path, monkeypatch, log):
     write(tmp_path / "train-1.jsonl", as_jsonl(shared, "conversations"))
     pq.write_table(pa.table({"messages": lists}), tmp_path / "train-2.parquet")
     write(tmp_path / "train-3.json", json.dumps([{"messages": each} for each in CHATS[38:]]))
-    write(tmp_path / "train-stats.json", '{"rows": 40}')
+    write(tmp_path / "train-stats.json", '{"conversations": 40}')
     write(tmp_path / "test.jsonl", as_jsonl([chat("held", "out")]))
     data = opened(tmp_path)
     assert sorted(epochs(data)[0]) == EXPECTED and len(data.parts[0].content.shards) == 4
@@ -115,6 +123,14 @@ def test_text_wins_over_messages_with_a_warning_unless_one_is_named(tmp_path, na
     said = [each.levelname for each in log.records if "has conversations too" in each.message]
     assert said == ["INFO", "WARNING"]
     assert sorted(epochs(opened(path, "--data.text_column messages"))[0]) == EXPECTED
+
+
+def test_conversations_that_follow_text_in_one_table_get_the_warning_too(tmp_path, log):
+    table = pa.table({"text": ["a"] * 200 + [None], "messages": [None] * 200 + CHATS[:1]})
+    pq.write_table(table[:150], tmp_path / "0.parquet")
+    pq.write_table(table[1:], tmp_path / "1.parquet")
+    assert tokens_of(tmp_path) == packed(["a"] * 349)
+    assert log.text.count("has conversations too") == 1
 
 
 def test_any_column_can_be_named_and_one_of_strings_stays_text(tmp_path):
@@ -154,7 +170,7 @@ def test_a_source_with_nothing_to_train_on_is_refused(tmp_path, monkeypatch):
         opened(chat_file(tmp_path, [CHATS[0], chat("q", "a" * 100)]))
 
 
-def test_a_long_conversation_keeps_its_whole_answers_and_the_table_says_so(tmp_path):
+def test_a_long_conversation_keeps_its_whole_answers_and_the_table_says_so(tmp_path, log):
     exact, one_over = chat("q", "a" * 53), chat("r", "b" * 54)  # its last token is a line break
     cut, lost = chat("s", "c", "t", "d" * 60), chat("u", "e" * 55)
     data = opened(chat_file(tmp_path, [exact, one_over, cut, lost]))
@@ -165,6 +181,21 @@ def test_a_long_conversation_keeps_its_whole_answers_and_the_table_says_so(tmp_p
         "carry loss. Too long: 3, of up to 83 tokens (2 cut after the last answer that fits, 1 "
         "left out because none does)."
     )
+    data.log_table(data.train_loader(global_batch_size=2, dp_rank=0, dp_size=1), 3)
+    assert log.messages[1].split()[-2:] == ["139", "2.00"]  # tokens and epochs
+    assert log.records[-1].levelname == "WARNING" and log.messages[-1].startswith("75% of the")
+
+
+def test_batches_of_4096_tokens_have_under_two_percent_of_padding(tmp_path):
+    sizes = np.random.default_rng(0).lognormal(5.6, 1, (600, 2)).astype(int).clip(1, 2000)
+    conversations = [chat("q" * asked, "a" * answered) for asked, answered in sizes]
+    data = opened(chat_file(tmp_path, conversations), "--training.seq_len 4096")
+    count = len(data.parts[0].packed(data.config))
+    inputs, labels, _ = batches(data, 1, size=count)[0][0]
+    tokens, trained = np.count_nonzero(inputs), np.count_nonzero(labels != NONE)
+    assert (tokens, trained) == (sizes.sum() + 600 * 10, sizes[:, 1].sum() + 600)
+    assert (padding := 1 - tokens / inputs.size) < 0.02
+    assert f"{padding:.1%} padding. {trained / tokens:.1%} of" in data.table()[-1]
 
 
 def test_no_id_marks_a_boundary_or_padding(tmp_path):
@@ -201,6 +232,17 @@ def test_a_mixture_keeps_its_text_as_it_is_and_resumes_on_other_ranks(tmp_path, 
     assert np.array_equal(np.concatenate([before, after]), whole)
     with pytest.raises(ConfigError, match=r"chat.jsonl changed .*data.chat_template"):
         batches(corpus(*job, *with_template(TEMPLATE.replace("$", "#"))), 1, state=state)
+
+
+def test_conversations_join_a_run_on_text_which_keeps_its_place(tmp_path):
+    text, talk = write(tmp_path / "a.jsonl", jsonl(documents(99))), chat_file(tmp_path, CHATS)
+    job = (*JOB, *mixture(tmp_path, {"path": str(text)}, {"path": str(talk)}))
+    state = batches(opened(text), 3)[1]
+    with pytest.raises(ConfigError, match="allow_changes"):
+        batches(corpus(*job), 1, state=state)
+    (step,) = batches(corpus(*job, "--data.allow_changes"), 1, size=8, state=state)[0]
+    assert np.array_equal(step[:, 0::2], batches(opened(text), 4)[0][3])
+    assert np.array_equal(step[:, 1::2], batches(opened(talk), 1)[0][0])
 
 
 def test_the_cache_is_used_again_and_follows_the_template(tmp_path, monkeypatch):
@@ -273,6 +315,22 @@ def test_the_planner_refuses_conversations_without_compile_as_a_gpu_would(tmp_pa
     plan.main([*job, "--compile.enable"])
     plan.main(words(TINY, "--training.dataset", tmp_path / "on_the_cluster.jsonl"))
     assert capsys.readouterr().out
+
+
+def test_verify_is_told_of_conversations_wherever_the_config_shows_them(tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr("titanlite.verify.report.verify", lambda *job: told.append(job[-1]) or True)
+    text, talk = write(tmp_path / "a.jsonl", jsonl(["a"])), chat_file(tmp_path, CHATS)
+    for flags, expected in [
+        (mixture(tmp_path, {"path": str(tmp_path / "missing")}, {"path": str(talk)}), True),
+        (("--model.document_masking --training.dataset", talk), True),
+        (("--training.dataset", text, *with_template()), False),
+        (("--training.dataset memory://unread --data.text_column messages",), True),
+        (("--training.dataset memory://unread", *with_template()), True),
+        (("--training.dataset memory://unread",), False),
+    ]:
+        verify.main(words(TINY, "--world-size 2", *flags))
+        assert told.pop() is expected, flags
 
 
 def shown(capsys, *flags):

@@ -1,6 +1,7 @@
 """Hub datasets, through the real clients, from a server on loopback."""
 
 import collections
+import contextlib
 import gzip
 import io
 import itertools
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from chats import as_jsonl, by_hand, chats, unpack, with_template
 from data_helpers import (
     all_tokens,
     corpus,
@@ -107,6 +109,27 @@ def read(batches, lanes):
         np.array_equal(each.reshape(-1, 33)[1:, 0], each.reshape(-1, 33)[:-1, -1]) for each in runs
     )
     return [unpacked(each[..., :-1].ravel()) for each in runs]
+
+
+def test_conversations_are_downloaded_once_and_mix_with_a_stream(hub, tmp_path):
+    conversations, out = chats(12), io.BytesIO()
+    pq.write_table(pa.table({"messages": conversations[:7]}), out)
+    files = {"data/train-0.parquet": out.getvalue()}
+    tables = hub.publish("example/tables", files)
+    lines = hub.publish("example/lines", {"train.jsonl": as_jsonl(conversations[7:]).encode()})
+    sources = ({"path": each} for each in (tables, lines, publish(hub, documents(40), 2)))
+    job = (*with_template(), "--training.seq_len 64", *mixture(tmp_path, *sources))
+    corpus(*job)
+    hub.served.clear()
+    data, rows = corpus(*job), []
+    for rank in range(2):
+        loader = data.train_loader(global_batch_size=6, dp_rank=rank, dp_size=2)
+        with contextlib.closing(loader):
+            rows += [row for _ in range(4) for row in zip(*next(loader), strict=True)]
+    assert all(name.endswith(".json.gz") for name, _ in hub.served)
+    own = [row for row in rows if 256 not in row[0]]
+    found = {str(each) for each in unpack([zip(*own, strict=True)])}
+    assert len(own) == 16 and found == {str(by_hand(each)) for each in conversations}
 
 
 def test_subsets_splits_revisions_and_the_c4_presets(hub):

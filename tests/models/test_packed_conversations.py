@@ -1,6 +1,7 @@
 """A step on packed conversations, against transformers on one conversation at a time."""
 
 import contextlib
+import math
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from titanlite.config import model_shape
 from titanlite.config.roles import stock_inventory
 from titanlite.data import Batch
 from titanlite.errors import ConfigError
-from titanlite.evaluation.scoring import score
+from titanlite.evaluation.progress import Progress
 from titanlite.models import Block
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.policy import Machine, resolve_policy
@@ -70,12 +71,33 @@ def test_loss_and_gradients_are_those_of_each_conversation_alone(start):
     assert result.extras["z_loss"].item() == pytest.approx(0.01 * squares.item() / count, rel=1e-5)
 
 
+def test_text_beside_conversations_and_a_microbatch_with_no_label(start, tmp_path):
+    paths = (token_file(tmp_path), tmp_path / "chat.jsonl")
+    tables = ", ".join(f'{{path = "{each}"}}' for each in paths)
+    trainer, theirs = start(
+        f"--training.dataset sample --data.sources '[{tables}]' --training.global_batch_size 6"
+    )
+    batch = next(trainer.loader)
+    batch.labels[2:4] = NONE  # the second of three microbatches
+    texts = [(batch.inputs[row].tolist(), batch.labels[row].tolist()) for row in (0, 4)]
+    loss, _, count = alone(theirs, texts + unpack([[field[[1, 5]] for field in batch]]))
+    loss.backward()
+    share = trainer.engine.runner.train(batch)
+    assert_same_gradients(trainer.engine.parts[0], theirs)
+    assert count > 2 * 96 and share[1] == count
+    result = trainer.engine.update(1, 1e-3, share)
+    assert result.loss.item() == pytest.approx(loss.item() / count, rel=1e-5)
+
+
 def test_a_run_on_text_validates_on_conversations_and_trains_with_no_mask(start, tmp_path):
-    flags = ("--validation.enable --validation.dataset", chat_file(tmp_path, CHATS))
-    trainer, theirs = start(*flags, "--training.dataset", token_file(tmp_path))
+    sets = f"""--validation.sets '[{{name = "chat", path = "{tmp_path}/chat.jsonl"}}]'"""
+    text = ("--model.tokenizer_path bytes --training.dataset", token_file(tmp_path))
+    trainer, theirs = start(sets, *text)
     loss, _, count = alone(theirs, list(map(by_hand, CHATS)))
-    found = score(trainer.engine.runner, trainer.corpus.held_out)
-    assert found[:2] == (pytest.approx(loss.item() / count, rel=1e-5), count)
+    found, mean = trainer.suite.score(trainer.engine, Progress()), loss.item() / count
+    assert found.tokens == count  # each is one byte
+    assert found.metrics["val_loss/chat"] == pytest.approx(mean, rel=1e-5)
+    assert found.metrics["bits_per_byte/chat"] == pytest.approx(mean / math.log(2), rel=1e-5)
     assert not trainer.engine.parts[0].document_masking
 
 

@@ -125,13 +125,21 @@ class Packed:
                 f"{self.seq_len:,} tokens. Raise it: the longest has {self.summary.longest:,}."
             )
 
+    def warn_if_many_are_too_long(self, name: str, section: str) -> None:
+        """Warn if over a tenth of the conversations are too long, which is seldom intended."""
+        share = (self.summary.shortened + self.summary.left_out) / len(self.conversations)
+        if share > 0.1:
+            logger.warning(
+                "%s of the conversations of %s are cut or left out. Raise %s.seq_len from %s: the "
+                "longest has %s tokens.",
+                *(f"{share:.0%}", name, section, f"{self.seq_len:,}", f"{self.summary.longest:,}"),
+            )
+
     def describe(self) -> str:
         """Say how full the sequences are, and what became of conversations that are too long."""
         found, slots = self.summary, len(self) * self.seq_len
-        padding, share = (
-            (slots - found.tokens) / max(1, slots),
-            found.trained / max(1, found.tokens),
-        )
+        padding = (slots - found.tokens) / max(1, slots)
+        share = found.trained / max(1, found.tokens)
         too_long = "No conversation is too long."
         if count := found.shortened + found.left_out:
             too_long = (

@@ -54,6 +54,9 @@ class Corpus:
         """Log the start-up table. Call it once the loader has its saved position, if any."""
         for line in self.table(loader.samples_after(max(0, steps_left))):
             logger.info("%s", line)
+        for part in self.parts:
+            if packed := part.packed(self.config):
+                packed.warn_if_many_are_too_long(part.name, "training")
 
     def table(self, samples: Sequence[int] | None = None) -> list[str]:
         """Return each source's size, its epochs after so many samples, and the splits left out."""

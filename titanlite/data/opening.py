@@ -102,7 +102,7 @@ def open_source(
     checker = Checker(cache, vocab_size, config.data.token_dtype, needs_ends=masking)
     try:
         selection = sources.files_of(source, default_split, config)
-        _report_unread_conversations(source, selection, config, cache)
+        told = _report_unread_conversations(source, selection, config, cache)
         if selection.holds in ("token files", "id rows"):
             return _open_ids(source, selection, checker, config.data.separator_id)
         if tokenizer.vocab_size > vocab_size:
@@ -113,7 +113,10 @@ def open_source(
             )
         if _holds_conversations(selection):
             return _open_conversations(source, selection, checker, tokenizer, config)
-        return _open_text(source, selection, checker, tokenizer)
+        opened = _open_text(source, selection, checker, tokenizer)
+        if not told and opened.counts and opened.counts.blank:
+            _report_unread_conversations(source, selection, config, cache, has_blanks=True)
+        return opened
     except BadData as error:
         raise ConfigError(str(error)) from None
 
@@ -145,11 +148,12 @@ def _holds_conversations(selection: Selection) -> bool:
 
 
 def _report_unread_conversations(
-    source: Source, selection: Selection, config: Config, cache: Cache
-) -> None:
+    source: Source, selection: Selection, config: Config, cache: Cache, *, has_blanks: bool = False
+) -> bool:
+    """Log that a source of text or ids has conversations too, and return whether it has."""
     is_other = selection.holds in ("text", "id rows")
-    if not is_other or not also_has_conversations(selection.files, cache):
-        return
+    if not is_other or not also_has_conversations(selection.files, cache, has_blanks=has_blanks):
+        return False
     own = (each.text_column for each in config.data.sources if each.path == source.path)
     chosen = "text_column" in config.data.model_fields_set or any(own)
     (logger.info if chosen else logger.warning)(
@@ -158,6 +162,7 @@ def _report_unread_conversations(
         'or "conversations".',
         *(redact(source.path), selection.column),
     )
+    return True
 
 
 def _open_conversations(

@@ -46,10 +46,21 @@ def conversation_column(files: list[File], column: str, cache: Cache) -> str | N
     return found
 
 
-def also_has_conversations(files: list[File], cache: Cache) -> bool:
-    """Tell whether the first rows of a source of text or ids have conversations beside those."""
+def only_counts_conversations(file: File, column: str, cache: Cache) -> bool:
+    """Tell whether a file has a number where the conversations would be, as statistics do."""
+    return _first(file, USUAL if column == _DEFAULT_COLUMN else column, cache) == "number"
+
+
+def also_has_conversations(files: list[File], cache: Cache, *, has_blanks: bool) -> bool:
+    """Tell whether a source of text or ids has conversations too.
+
+    Its first rows tell. If it has blank rows, those may be conversations that were appended to the
+    text, so the search goes on through the first file and the last.
+    """
+    tables = _tables(files)
+    chosen, rows = (tables[:1] + tables[-1:], None) if has_blanks else (tables[:1], 100)
     try:
-        return any(_first(file, USUAL, cache, 100) == "conversation" for file in _tables(files)[:1])
+        return any(_first(file, USUAL, cache, rows) == "conversation" for file in chosen)
     except ConfigError:  # if it is a fault in what is read, reading will report it
         return False
 
@@ -72,7 +83,7 @@ def probe(file: File, column: str, cache: Cache) -> list[str]:
 
 
 def _first(file: File, column: str, cache: Cache, rows: int | None = None) -> str:
-    """Tell whether a column is "absent", or begins with a "conversation", "nothing" or "other"."""
+    """Tell how a column begins: "absent", "nothing", "conversation", "number" or "other"."""
 
     def look() -> str:
         try:
@@ -81,6 +92,8 @@ def _first(file: File, column: str, cache: Cache, rows: int | None = None) -> st
             return "absent"
         if value is None:
             return "nothing"
+        if isinstance(value, int | float):
+            return "number"
         return "conversation" if is_conversation(value, column) else "other"
 
     return cache.once(digest("first conversation", file.stamp, column, rows), look)

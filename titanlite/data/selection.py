@@ -6,7 +6,6 @@ is not read is always named, in a warning or, for another split, in the start-up
 
 import collections
 import dataclasses
-import functools
 import posixpath
 import re
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from titanlite.data import formats, splits
 from titanlite.data.cache import Cache
 from titanlite.data.files import File
 from titanlite.data.listing import MANIFEST, Listing
-from titanlite.data.probing import conversation_column, id_column, probe
+from titanlite.data.probing import conversation_column, id_column, only_counts_conversations, probe
 from titanlite.errors import ConfigError, either
 from titanlite.log import logger
 from titanlite.redaction import redact
@@ -200,10 +199,11 @@ def _drop_strays(
     has_ids = any(file.kind in formats.HEADER_READERS for file in files.values())
     main = None if has_ids or not files else max(sizes, key=sizes.__getitem__)
 
-    @functools.cache
-    def main_has_conversations() -> bool:
+    def has_more_conversations(file: File) -> bool:
         chosen = [each for name, each in files.items() if main and name.lower().endswith(main)]
-        return _are_conversations(chosen, column, cache)
+        return all(
+            conversation_column(each, column, cache) is not None for each in ([file], chosen)
+        ) and not only_counts_conversations(file, column, cache)
 
     for name, file in list(files.items()):
         extension = posixpath.splitext(name)[1].lower()
@@ -212,7 +212,7 @@ def _drop_strays(
         if (extension == ".txt" and _is_about_data(name, main)) or (
             extension in (".json", ".csv")
             and probe(file, column, cache)[0] == "other"
-            and not (_are_conversations([file], column, cache) and main_has_conversations())
+            and not has_more_conversations(file)
         ):
             listing.left_out["a note on the data, and not a part of it"].append(name)
             del files[name]
@@ -226,10 +226,6 @@ def _drop_strays(
 def _is_about_data(name: str, main_extension: str | None) -> bool:
     """Tell a note by its name. Among .txt files, a README.txt is a document like any other."""
     return main_extension != ".txt" and bool(_ABOUT_DATA.fullmatch(posixpath.basename(name)))
-
-
-def _are_conversations(files: list[File], column: str, cache: Cache) -> bool:
-    return conversation_column(files, column, cache) is not None
 
 
 def _content(name: str, files: list[File], column: str, cache: Cache) -> tuple[str, str]:

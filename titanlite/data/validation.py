@@ -84,6 +84,7 @@ def _packed(part: OpenedSource, seq_len: int) -> Packed | None:
     packed = part.content.packed(seq_len)
     packed.check(part.name, "validation")
     logger.info("Packed from %s, for validation: %s", part.name, packed.describe())
+    packed.warn_if_many_are_too_long(part.name, "validation")
     return packed
 
 
