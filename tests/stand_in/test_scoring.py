@@ -30,8 +30,8 @@ def test_tasks(tmp_path, choices, kernel):
     rows = [{"context": f"{n} " * 70, "choices": choices, "answer": 0} for n in range(5)]
     (task := tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = "--model.tokenizer_path bytes --validation.local_batch_size 1 --validation.tasks"
-    with contextlib.closing(Trainer(config_for(tmp_path, "tensorwise", flags, task))) as trainer:
-        with counting() as counts, Attentions() as seen:
-            trainer.suite.score(trainer.engine, Progress())
+    trainer = Trainer(config_for(tmp_path, "tensorwise", flags, task))
+    with contextlib.closing(trainer), counting() as counts, Attentions() as seen:
+        trainer.suite.score(trainer.engine, Progress())
     assert seen.names == [f"aten::_scaled_dot_product_{kernel}_attention"] * 5 * 2
     assert counts.waits == 1

@@ -40,7 +40,7 @@ class Ancestor:
     step: int
     tokens_seen: int
     continued: bool  # whether its child took its step, or counted from 0 again
-    # These are its metrics.jsonl and clock.ndjson. Without rows, it has to be looked up by its path.
+    # These are its metrics.jsonl and clock.ndjson. Without rows, it is looked up by its path.
     rows: str | None = None
     clock: str = ""
     averaged: list[str] = field(default_factory=list)  # for an average, the checkpoints in it
@@ -60,8 +60,8 @@ class Lineage:
         record = json.loads(content)
         if record["format"] > FORMAT:
             raise ConfigError(
-                f"{LINEAGE} has format {record['format']}, and this titanlite reads up to {FORMAT}. "
-                "Upgrade it."
+                f"{LINEAGE} has format {record['format']}, and this titanlite reads up to "
+                f"{FORMAT}. Upgrade it."
             )
         listed = record["ancestors"]
         return cls(listed and [Ancestor(**each) for each in listed], record["failure"])
