@@ -17,24 +17,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch.nn.attention import SDPBackend
-
 import titanlite
 from benchmarks import documentation_text
 from benchmarks.markdown import print_header, print_row
 from benchmarks.tuning import Point, coordinate_search, is_bracketed, length_to_reach
 from titanlite.config import Config, load_config, model_shape
 from titanlite.errors import RunError
-from titanlite.models import context
 
 JOB = "tiny_muon"  # it gives the model, the batch and the schedule
 OPTIMIZERS = ("AdamW", "Muon")
 # Each tuned setting has a starting value, and a factor between neighbouring values.
-AXES = {"lr": (8e-3, 2), "head": (1, 2), "embedding": (1, 4), "decay": (0.1, 3)}
-TUNING_RUNS = 14
+AXES = {"lr": (4e-3, 2), "embedding": (4, 4), "head": (1, 2), "decay": (0.1, 3)}
+TUNING_RUNS = 18
 SEEDS = (1, 2, 3)  # tuning uses 0
-STEPS = 600
-LENGTHS = (150, 210, 300, 420, STEPS, 840, 1200)  # of Muon's runs, in steps
+STEPS = 1000
+LENGTHS = (250, 350, 500, 700, STEPS, 1400, 2000)  # of Muon's runs, in steps
 
 Settings = dict[str, Any]  # by section.key
 
@@ -180,8 +177,6 @@ def main() -> None:
         parser.error("--tuning-runs must be at least 1")
     job = load_config([f"--job.config_file={JOB}"])
     documentation_text.prepare(options.docs, options.folder, model_shape(job.model).vocab_size)
-    # On such short sequences, a CPU is quicker with compiled plain attention than with flash.
-    context.BACKENDS["prefer flash"] = [SDPBackend.MATH]
 
     study = Study(options.folder, job)
     best = {name: tune(study, name, options.tuning_runs) for name in OPTIMIZERS}
