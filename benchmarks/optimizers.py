@@ -28,6 +28,7 @@ JOB = "tiny_muon"  # it gives the model, the batch and the schedule
 OPTIMIZERS = ("AdamW", "Muon")
 # Each tuned setting has a starting value, and a factor between neighbouring values.
 AXES = {"lr": (4e-3, 2), "embedding": (4, 4), "head": (1, 2), "decay": (0.1, 3)}
+START = (0,) * len(AXES)
 TUNING_RUNS = 18
 SEEDS = (1, 2, 3)  # tuning uses 0
 STEPS = 1000
@@ -76,8 +77,9 @@ class Study:
                 "metrics.enable_tensorboard": False,
             }
         )
-        # The runs are found again by name, and a name does not tell the whole job.
-        note, settings = folder / "job.json", job.flat(exclude_unset=True, exclude={"job"})
+        # The runs are found again by name, and a name tells only what is tuned.
+        untuned = job.replace({"training.steps": STEPS} | optimizer_settings("AdamW", START))
+        note, settings = folder / "job.json", untuned.flat(exclude_unset=True, exclude={"job"})
         if note.exists() and json.loads(note.read_text()) != settings:
             raise SystemExit(f"{folder} holds the runs of another job. Choose another --folder.")
         note.write_text(json.dumps(settings))

@@ -4,7 +4,7 @@ import pytest
 from config_files import load, refusal
 
 from titanlite.config import Config, to_toml
-from titanlite.config.length import with_steps
+from titanlite.config.length import describe_budget, with_steps
 from titanlite.config.loading import check_config
 from titanlite.errors import ConfigError
 from titanlite.optim import learning_rate
@@ -127,3 +127,21 @@ def test_a_decay_that_would_overlap_the_warmup_is_refused(tmp_path):
     assert with_steps(config, global_batch=10).training.steps == 100_000
     with pytest.raises(ConfigError, match="tokens = 1,000,000 gives the schedule 10000 steps"):
         with_steps(config, global_batch=100)
+
+
+@pytest.mark.parametrize("length", ["--training.steps 30", "--training.tokens 300"])
+def test_a_branch_as_long_as_its_decay_is_told_that_its_parent_counts(tmp_path, length):
+    def problem(flags):
+        with pytest.raises(ConfigError) as error:
+            with_steps(load(tmp_path, DECAY + "training.seq_len = 10", f"{length} {flags}"), 1)
+        return str(error.value)
+
+    origin = f"--checkpoint.initial_load_path {tmp_path}"
+    assert "includes its parent's" in problem(f"{origin} --checkpoint.no-initial_load_model_only")
+    assert "parent" not in problem(origin)
+
+
+def test_a_budget_that_ends_within_the_warmup_says_so(tmp_path):
+    config = load(tmp_path, TOKENS + "training.seq_len = 100")
+    assert describe_budget(config, global_batch=49).endswith("which make 1,004,500.")
+    assert describe_budget(config, global_batch=50).endswith("warm up, and none decays.")

@@ -87,6 +87,7 @@ def test_a_decay_branch_ends_as_a_whole_run_does_and_is_trained_once(tmp_path, m
         assert rows[-1]["val_loss"] == loss
 
     monkeypatch.delattr(optimizers.Study, "_train")
-    assert optimizers.Study(tmp_path, job).test_loss("Muon", point, 1, 5) == branches[1]
+    retuned = job.replace({"optimizer.lr": 1, "optimizer.groups": []})
+    assert optimizers.Study(tmp_path, retuned).test_loss("Muon", point, 1, 5) == branches[1]
     with pytest.raises(SystemExit, match="another job"):
         optimizers.Study(tmp_path, job.replace({"model.dim": 32}))

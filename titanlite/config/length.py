@@ -28,12 +28,17 @@ def with_steps(config: Config, global_batch: int, step: int = 0, tokens_seen: in
 
 def describe_budget(config: Config, global_batch: int, step: int = 0, tokens_seen: int = 0) -> str:
     """Say how `with_steps` turns training.tokens into steps."""
-    steps = with_steps(config, global_batch, step, tokens_seen).training.steps
-    size = global_batch * config.training.seq_len
-    start = f"training.tokens = {config.training.tokens:,} is {steps:,} steps"
+    resolved = with_steps(config, global_batch, step, tokens_seen)
+    steps, size = resolved.training.steps, global_batch * config.training.seq_len
+    text = f"training.tokens = {config.training.tokens:,} is {steps:,} steps"
     if tokens_seen == step * size:
-        return f"{start} of {size:,} tokens, which make {steps * size:,}."
-    return f"{start}: the first {step:,} had {tokens_seen:,} tokens, and a step now has {size:,}."
+        text += f" of {size:,} tokens, which make {steps * size:,}."
+    else:
+        text += f": the first {step:,} had {tokens_seen:,} tokens, and a step now has {size:,}."
+    # Whoever gives a budget cannot see from the file that the warm-up takes all of it.
+    if steps <= (warmup := config.lr_scheduler.warmup_steps):
+        text += f" With lr_scheduler.warmup_steps = {warmup}, all of them warm up, and none decays."
+    return text
 
 
 def schedule_steps(config: Config) -> int:
@@ -70,8 +75,12 @@ def _decay_problems(config: Config, origin: str) -> Iterator[str]:
     schedule, room = config.lr_scheduler, _after_warmup(config)
     if schedule.decay_steps is not None and schedule.decay_steps > room:
         origin = "lr_scheduler.total_steps" if schedule.total_steps else origin
+        branch = (
+            config.checkpoint.initial_load_path and not config.checkpoint.initial_load_model_only
+        )
+        remedy = "or train longer" + (": a branch's length includes its parent's" if branch else "")
         yield (
             f"lr_scheduler.decay_steps = {schedule.decay_steps} is too long: {origin} gives the "
             f"schedule {schedule_steps(config)} steps, and lr_scheduler.warmup_steps = "
-            f"{schedule.warmup_steps} leaves {room} of them. Use at most {room}, or train longer."
+            f"{schedule.warmup_steps} leaves {room} of them. Use at most {room}, {remedy}."
         )
