@@ -3,6 +3,7 @@
 It takes about three minutes, and downloads three tokenizers from the Hugging Face Hub.
 """
 
+import argparse
 import base64
 import itertools
 import json
@@ -211,8 +212,10 @@ def id_columns(folder: Path) -> None:
 
 
 def main() -> None:
+    parts = {each.__name__: each for each in (tokenizing, conversations, token_files, id_columns)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts, help="the one to run (default: all)")
+    chosen = parser.parse_args().part
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizing(Path(scratch))
-        conversations(Path(scratch))
-        token_files(Path(scratch))
-        id_columns(Path(scratch))
+        for name in [chosen] if chosen else parts:
+            parts[name](Path(scratch))
