@@ -46,11 +46,11 @@ def small(folders):
     return load_tokenizer(folders["byte level"])
 
 
-def marked(tokenizer, template, messages, nulls_are_absent=False, **columns):
+def marked(tokenizer, template, messages, **columns):
     """The conversation's text, with « and » around the runs of tokens that carry loss."""
     row = {"messages": messages, **columns}
     before = copy.deepcopy(row)
-    [(ids, trained)] = load_chat(tokenizer, template).encode_batch([row], nulls_are_absent)
+    [(ids, trained)] = load_chat(tokenizer, template).encode_batch([row])
     assert row == before
     runs = itertools.groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1])
     texts = ((tokenizer.decode(each for each, _ in run), on) for on, run in runs)
@@ -125,6 +125,9 @@ def test_reasoning_is_trained_where_the_template_keeps_it(small, log):
         "<|im_start|>assistant\n«<think>\nnew\n</think>\n\nd<|im_end|>»\n"
     )
     assert log.text.count("leaves out the reasoning of earlier turns") == 1
+    options = [{"chat_template_kwargs": {"enable_thinking": each}} for each in (True, False)]
+    load_chat(small, QWEN3).encode_batch([{"messages": [*inline, last]} | x for x in options])
+    assert log.text.count("leaves out the reasoning of earlier turns") == 2  # once for each encoder
 
 
 def test_what_the_generation_prompt_supplies_is_not_trained(small):
@@ -167,6 +170,12 @@ def test_tool_calls(small, folders):
         assert ours.ids.tolist() == ids
 
 
+def test_a_model_stops_after_a_call_that_only_the_template_for_tools_writes(tmp_path):
+    named = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": LLAMA3}]
+    tokenizer = load_tokenizer(t.byte_level_folder(tmp_path, chat_template=named))
+    assert load_chat(tokenizer, None).stops() == (tokenizer.encode("<|im_end|><|eot|><|eom|>"), [])
+
+
 def test_a_special_token_inside_a_call_does_not_end_it(small):
     template = LLAMA3.replace("~ '<|eom|>'", "~ '<s>}<|eom|>'")
     assert "null}}<s>}<|eom|>»" in marked(small, template, with_call())
@@ -184,8 +193,8 @@ def test_every_form_of_a_call_gives_the_same(small):
         assert marked(small, LLAMA3, with_call(**fields)) == expected
     text_only = QWEN3.replace("(given if given is string else given | tojson)", "('' + given)")
     assert marked(small, text_only, with_call()) == marked(small, QWEN3, with_call())
-    # Parquet has filled in "b" from another row.
-    assert marked(small, LLAMA3, with_call(), True) == expected.replace(', "b": null', "")
+    older = marked(small, LLAMA3, with_call(), functions=[TOOLS[0]["function"]])
+    assert older == marked(small, LLAMA3, with_call(), tools=TOOLS) != expected
 
 
 def test_every_form_of_a_conversation_gives_the_same(small):
@@ -241,6 +250,10 @@ def loop(body, prompt="", after=""):
         (  # Its prompt opens a think block that no earlier turn has, as DeepSeek-R1's does.
             loop("[{{ m.role }}]{{ m.content }}{{ eos_token if m.role != 'user' }}", "[assistant]<think>"),
             "[user]a[assistant]«b#</s>»[user]c[assistant]«d</s>»",
+        ),
+        (  # An earlier turn closes the think block that the last one opens.
+            loop("[{{ m.role }}]{{ '' if m.role == 'user' else '<t></t>' if loop.last else '</t>' }}{{ m.content }}</s>", "[assistant]<t>"),
+            "[user]a</s>[assistant]«</t>b#</s>»[user]c</s>[assistant]<t>«</t>d</s>»",
         ),
         (  # The last turn ends in a token of its own.
             loop("[{{ m.role }}]{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<|eot|>' }}", "[assistant]"),
@@ -343,6 +356,7 @@ def test_a_bad_row_is_reported(small, template, row, reason):
         ("{{ messages | random }}", "No filter named 'random'"),
         ("{{ messages.__class__ }}", "sandbox forbids in line 1: it reads the attribute '__class__'"),
         ("{{ messages.append(1) }}", "sandbox forbids"),
+        ("{{ dict.fromkeys(dict(a=1)).update(b=2) }}", "reads the attribute 'update'"),
         ("{{ namespace(__html__=1) }}", "sandbox forbids"),
         ("{% include 'other.jinja' %}", "fails on it in line 1"),
         ("{{ messages[-1].content }}", "does not write each message once and in order"),

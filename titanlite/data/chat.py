@@ -24,6 +24,7 @@ from titanlite.data.chat_turns import SAMPLE_TOOLS, Layout, Turn
 from titanlite.data.order import digest
 from titanlite.data.tokenizer import Tokenizer
 from titanlite.errors import ConfigError
+from titanlite.log import logger
 
 __all__ = [
     "COLUMNS",
@@ -65,22 +66,17 @@ class ChatEncoder:
         self.fingerprint = digest("chat", RULES, tokenizer.fingerprint, self.template, named)
         """A name for the ids and masks that this gives."""
         self._renderer = functools.lru_cache(256)(self._new_renderer)
+        self._warn_once = functools.cache(logger.warning)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatEncoder, (self.tokenizer, self.templates, self.what)
 
-    def encode_batch(
-        self, rows: Sequence[Mapping[str, Any]], nulls_are_absent: bool = False
-    ) -> list[Conversation]:
-        """Encode a dataset's rows on all cores.
-
-        Parquet and Arrow give every object the fields of all the others, as nulls. For their rows,
-        pass `nulls_are_absent`. Otherwise a null among a call's arguments is one of them.
-        """
+    def encode_batch(self, rows: Sequence[Mapping[str, Any]]) -> list[Conversation]:
+        """Encode a dataset's rows on all cores."""
         rendered = []
         for index, row in enumerate(rows):
             try:
-                rendered.append(self._render(row, nulls_are_absent))
+                rendered.append(self._render(row))
             except Unusable as error:
                 raise BadConversation(index, str(error)) from None
             except RecursionError:
@@ -108,9 +104,17 @@ class ChatEncoder:
 
     def stops(self) -> tuple[list[int], list[str]]:
         """Return the markers that end a turn: the ids of those that are one token, and the rest."""
-        ids = {each: self._tokens.added.get(each) for each in self._layout().ends}
+        ends = list(self._layout().ends)
+        with contextlib.suppress(Unusable):  # a conversation with tools is then refused too
+            ends += self._renderer(True, "{}").layout.ends
+        ids = {each: self._tokens.added.get(each) for each in ends}
         texts = [text for text, each in ids.items() if each is None]
         return [each for each in ids.values() if each is not None], texts
+
+    def ordinary_stops(self) -> list[str]:
+        """Return the tokens that end a turn, but that the tokenizer does not mark as special."""
+        ordinary = self._tokens.added.keys() - self._tokens.special
+        return [each for each in self._layout().ends if each in ordinary]
 
     def _layout(self) -> Layout:
         try:
@@ -118,8 +122,8 @@ class ChatEncoder:
         except Unusable as error:
             raise ConfigError(f"{self.what} cannot be used. {error}") from None
 
-    def _render(self, row: Mapping[str, Any], nulls_are_absent: bool) -> tuple[str, list[Turn]]:
-        chat = read_chat(row, nulls_are_absent)
+    def _render(self, row: Mapping[str, Any]) -> tuple[str, list[Turn]]:
+        chat = read_chat(row)
         if self._tokens.sanitizes and (token := first_found(self._tokens.special, chat._asdict())):
             raise Unusable(
                 f"It holds {token}, and the tokenizer's sanitize_control_tokens is not "
@@ -138,7 +142,7 @@ class ChatEncoder:
     def _new_renderer(self, has_tools: bool, options: str) -> Renderer:
         name = TOOL_USE if has_tools and TOOL_USE in self._compiled else DEFAULT
         variables = json.loads(options) | ({"tools": SAMPLE_TOOLS} if has_tools else {})
-        return Renderer(self._compiled[name], variables, self._tokens.special)
+        return Renderer(self._compiled[name], variables, self._tokens.special, self._warn_once)
 
 
 def load_chat(tokenizer: Tokenizer, chat_template: str | None) -> ChatEncoder:

@@ -7,12 +7,12 @@ Most conversations are rendered once. A second, altered copy is rendered only to
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from titanlite.data.chat_rows import Chat, Message, with_arguments_as
 from titanlite.data.chat_sandbox import Template, Unusable
 from titanlite.data.chat_turns import CANNOT_TELL, Layout, Turn
-from titanlite.log import logger
 
 _MOST_PATTERNS = 4096  # of roles that are remembered, so that memory stays flat
 _THINK_END = "</think>"
@@ -22,11 +22,17 @@ _USE_ANOTHER = "or set data.chat_template to a template that"
 class Renderer:
     """Renders conversations with one template, under one set of options."""
 
-    def __init__(self, template: Template, options: dict[str, Any], special: list[str]) -> None:
+    def __init__(
+        self,
+        template: Template,
+        options: dict[str, Any],
+        special: list[str],
+        warn: Callable[[str], None],
+    ) -> None:
         self.template, self.layout = template, Layout(template, options, special)
         self._marker = re.compile("|".join(map(re.escape, self.layout.markers)))
         self._checked: set[tuple[Any, ...]] = set()
-        self._has_warned = False
+        self._warn = warn
 
     def render(self, chat: Chat) -> tuple[str, list[Turn]]:
         """Return the conversation's text, and the place of each of the assistant's turns."""
@@ -145,9 +151,8 @@ class Renderer:
                     f"The chat template leaves out the reasoning of message {number}. Remove "
                     f"that, {_USE_ANOTHER} writes it."
                 )
-            if reasoning and not self._has_warned and reasoning not in text:
-                self._has_warned = True
-                logger.warning(
+            if reasoning and reasoning not in text:
+                self._warn(
                     "The chat template leaves out the reasoning of earlier turns, so that is not "
                     "trained on. To train on it, also give each conversation up to that turn."
                 )

@@ -12,7 +12,7 @@ from titanlite.data.chat_sandbox import Unusable
 from titanlite.errors import show
 
 COLUMNS = ("messages", "conversations")
-EXTRA_COLUMNS = ("tools", "system", "documents", "chat_template_kwargs")
+EXTRA_COLUMNS = ("tools", "functions", "system", "documents", "chat_template_kwargs")
 
 Message = dict[str, Any]
 
@@ -42,10 +42,8 @@ class Chat(NamedTuple):
     first_number: int  # the first message's number in the row: 0 if it is the "system" column
 
 
-def read_chat(row: Mapping[str, Any], nulls_are_absent: bool = False) -> Chat:
+def read_chat(row: Mapping[str, Any]) -> Chat:
     """Return the row's conversation. The row itself is not changed."""
-    if nulls_are_absent:
-        row = _without_nulls(row)
     listed = _parsed(row.get("messages") or row.get("conversations"), "The conversation")
     if not isinstance(listed, list) or not listed:
         raise Unusable(
@@ -69,8 +67,7 @@ def read_chat(row: Mapping[str, Any], nulls_are_absent: bool = False) -> Chat:
             "conversation."
         )
     system = _system_message(row.get("system"), messages[0])
-    extras = {key: each for key in ("tools", "documents") if (each := _objects(row.get(key), key))}
-    return Chat(system + messages, trained, extras, _options(row), 1 - len(system))
+    return Chat(system + messages, trained, _extras(row), _options(row), 1 - len(system))
 
 
 def _message(given: Any) -> tuple[Message, bool]:
@@ -200,6 +197,15 @@ def _system_message(text: Any, first: Message) -> list[Message]:
     return [{"role": "system", "content": text}]
 
 
+def _extras(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the row's tools and documents. OpenAI's older format lists "functions" as tools."""
+    names = ("tools", "documents", "functions")
+    extras = {name: each for name in names if name in row and (each := _objects(row[name], name))}
+    for function in extras.pop("functions", ()):
+        extras.setdefault("tools", []).append({"type": "function", "function": function})
+    return extras
+
+
 def _objects(value: Any, column: str) -> list[dict[str, Any]]:
     what = f'The "{column}" column'
     listed = _parsed(value, what) or []
@@ -228,12 +234,6 @@ def _parsed(value: Any, what: str) -> Any:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError):
         raise Unusable(f"{what} is not valid JSON: {_brief(value)}. Correct it.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _brief(value: Any) -> str:

@@ -107,6 +107,15 @@ class _Namespace(Namespace):
         super().__setitem__(name, value)
 
 
+class _Dict:
+    """Stands in for the class, which would offer dict.update to change any argument with."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*args, **values)
+
+
 class _GenerationTag(Extension):
     """Accepts {% generation %} blocks, and renders what they hold."""
 
@@ -126,8 +135,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals |= {
             "raise_exception": _raise_exception,
             "namespace": _Namespace,
-            # The class itself would offer dict.update, which changes its argument.
-            "dict": lambda *args, **values: dict(*args, **values),
+            "dict": _Dict(),
         }
 
     def getattr(self, obj: Any, attribute: str) -> Any:

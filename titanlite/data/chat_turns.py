@@ -97,7 +97,10 @@ class Layout:
             )
         _, before_answer, after_answer, before_last, after_last = _SAMPLE_TEXT.split(text)
         self.ends = self._end_markers(after_answer, after_last, before_answer)
-        self.missing_prompt = self._learn_header(messages[:3], _common(before_answer, before_last))
+        written = _common(before_answer, before_last)
+        if written not in (before_answer, before_last):  # "</think>" and "<think>" begin alike
+            written = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", written)
+        self.missing_prompt = self._learn_header(messages[:3], written)
 
     def _end_markers(self, between: str, last: str, after_user: str) -> list[str]:
         """Return what ends a turn, from the texts after an earlier answer and after the last."""

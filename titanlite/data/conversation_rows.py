@@ -6,7 +6,8 @@ messages: chat.py does that as it renders them.
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Row(NamedTuple):
     number: int  # from 1, with the blank rows
     line: int | None
     fields: dict[str, Any] | None  # "messages" and any of EXTRA_COLUMNS, or None if it is blank
-    columnar: bool  # whether its format gives each object the fields of all others, as nulls
+    unread: list[str]  # the keys of a JSON record that has something else in place of the column
 
     @property
     def place(self) -> str:
@@ -36,10 +37,12 @@ def read_conversations(file: File, column: str) -> Iterator[Row]:
     """Yield every row of a file. One that has rows and lacks the column is refused."""
     columns = COLUMNS if column == USUAL else (column,)
     read = {".parquet": _parquet, ".arrow": _arrow, ".csv": _csv}.get(formats.kind(file), _json)
-    columnar = read in (_parquet, _arrow)
     with formats.opened(file) as stream:
         for number, (line, record) in enumerate(read(stream, columns), 1):
-            yield Row(file.name, number, line, _fields(record, columns), columnar)
+            fields = _fields(record, columns)
+            is_other = fields is None and read is _json and isinstance(record, dict)
+            lacks = is_other and not any(records.spellings(each, record) for each in columns)
+            yield Row(file.name, number, line, fields, list(record) if lacks else [])
 
 
 def first_value(file: File, column: str, rows: int | None = None) -> Any:
@@ -51,8 +54,8 @@ def first_value(file: File, column: str, rows: int | None = None) -> Any:
 def is_conversation(value: Any, column: str) -> bool:
     """Tell whether a value is a list of messages. In a usual column, that may be JSON text."""
     if isinstance(value, str) and (column == USUAL or records.spellings(column, COLUMNS)):
-        with contextlib.suppress(ValueError, RecursionError):  # as CSV has to hold it
-            value = json.loads(value)
+        # It is not parsed here: a broken one is to be refused, and not taken for plain text.
+        return bool(re.match(r"""\s*\[\s*\{\s*["']""", value))
     return isinstance(value, list) and isinstance(value[0] if value else None, dict)
 
 
@@ -96,7 +99,7 @@ def _parquet(stream: Any, columns: tuple[str, ...]) -> _Numbered:
     wanted = _present(columns, table.schema_arrow.names)
     for group in range(table.num_row_groups):
         for batch in table.iter_batches(256, [group], wanted, use_threads=False):
-            yield from ((None, record) for record in batch.to_pylist())
+            yield from _records(batch)
 
 
 def _arrow(stream: Any, columns: tuple[str, ...]) -> _Numbered:
@@ -104,8 +107,43 @@ def _arrow(stream: Any, columns: tuple[str, ...]) -> _Numbered:
     wanted = _present(columns, reader.schema.names)
     for batch in reader if count is None else map(reader.get_batch, range(count)):
         for start in range(0, len(batch), 256):
-            rows = batch.select(wanted).slice(start, 256).to_pylist()
-            yield from ((None, record) for record in rows)
+            yield from _records(batch.select(wanted).slice(start, 256))
+
+
+def _records(batch: Any) -> _Numbered:
+    import pyarrow
+
+    restore = _restorer(pyarrow.struct(batch.schema))
+    return ((None, restore(record)) for record in batch.to_pylist())
+
+
+def _restorer(kind: Any, name: str = "") -> Callable[[Any], Any]:
+    """Return a function that makes a value of an Arrow type what it was before it was stored.
+
+    Arrow gives every object the fields of all the others, as nulls. Where their types differ too,
+    `datasets` stores the values as JSON text.
+    """
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _json_content if name in ("content", "value") else json.loads
+    if types.is_struct(kind):
+        fields = {field.name: _restorer(field.type, field.name) for field in kind}
+        return lambda value: {k: fields[k](each) for k, each in value.items() if each is not None}
+    if types.is_map(kind):
+        item = _restorer(kind.item_type)
+        return lambda pairs: {k: each and item(each) for k, each in pairs}
+    if hasattr(kind, "value_field"):  # a list, of any of Arrow's kinds
+        item = _restorer(kind.value_type, name)
+        return lambda items: [each and item(each) for each in items]
+    return lambda value: value
+
+
+def _json_content(text: str) -> Any:
+    """Decode a message's content. `datasets` adds no quotes to a text that is JSON, such as 42."""
+    value = json.loads(text)
+    is_parts = isinstance(value, list) and all(isinstance(x, dict) and "type" in x for x in value)
+    return value if isinstance(value, str) or (is_parts and value) else text
 
 
 def _csv(stream: Any, columns: tuple[str, ...]) -> _Numbered:

@@ -153,7 +153,7 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
                 f"{row.place}: The conversation is over the limit of {MAX_CONVERSATION_CHARS:,} "
                 "characters. Shorten or remove it."
             )
-        if batch and (cost >= BATCH_CHARS or row.columnar != batch[0].columnar):
+        if cost >= BATCH_CHARS:
             yield batch
             batch, cost = [], 0
         batch.append(row)
@@ -185,7 +185,7 @@ def _encoded(batches: Iterable[list[Row]], chat: ChatEncoder) -> Iterator[_Encod
 
 def _encode(rows: list[Row], chat: ChatEncoder) -> _Encoded:
     try:
-        encoded = chat.encode_batch([row.fields or {} for row in rows], rows[0].columnar)
+        encoded = chat.encode_batch([row.fields or {} for row in rows])
     except BadConversation as error:
         raise ConfigError(f"{rows[error.index].place}: {error.reason}") from None
     ids, trained = map(np.concatenate, zip(*encoded, strict=True))

@@ -71,10 +71,16 @@ def _warn_of_limits(chat: ChatEncoder) -> None:
     for text in chat.stops()[1]:
         # A generation_config.json can list stop_strings, but the pipeline then fails.
         logger.warning(
-            f"The chat template ends a turn with {show(text)}, which is not a token of this "
-            "tokenizer. generate --chat stops there, but transformers' pipeline needs "
-            f"stop_sequence={show(text)}. To avoid that, add the token to the tokenizer, or end "
+            f"The chat template ends a turn with {show(text)}, which is not a special token of "
+            "this tokenizer. generate --chat stops there, but transformers' pipeline needs "
+            f"stop_sequence={show(text)}. To avoid that, add it to the tokenizer as one, or end "
             "turns with {{ eos_token }}."
+        )
+    for text in chat.ordinary_stops():
+        logger.warning(
+            f"The chat template ends a turn with {show(text)}, which the tokenizer does not mark "
+            "as special. transformers' pipeline will stop there, but leave it in the answer. To "
+            "avoid that, add the token with special_tokens=True."
         )
     if header := chat.missing_prompt:
         logger.warning(
