@@ -71,10 +71,8 @@ def _forward(engine: Engine, stages: dict[int, Decoder], work: Pass) -> Tensor |
             x = x.new_empty(positions.numel(), engine.shape.dim, dtype=stage.compute_dtype)
             dist.recv(x, group=world.axis("pipeline").get_group(), group_src=owners[index - 1])
         stage.context_type = functools.partial(_TreeContext, ends, work.branches)
-        if stage.head is not None:
-            wanted = _upload(np.stack([work.places, work.labels]), device)
-            predict = functools.partial(_predict, stage.head, wanted, engine.policy.chunk_tokens)
-            stage.head.forward = predict  # type: ignore[method-assign]
+        if isinstance(stage.head, _ScoringHead):
+            stage.head.wanted = _upload(np.stack([work.places, work.labels]), device)
             return stage(x, positions)
         x = stage(x, positions)
         if index + 1 not in stages:
@@ -86,17 +84,23 @@ def _upload(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).long().to(device, non_blocking=True)
 
 
-def _predict(head: nn.Module, wanted: Tensor, chunk: int, hidden: Tensor, *_: Any) -> Tensor:
-    """Return [2, n]: each label's log-probability, and 1 where another id is more probable.
+class _ScoringHead(nn.Module):
+    """Calls the model's head on the tokens that are scored only, a chunk at a time."""
 
-    The head runs on the tokens that are scored only, a chunk at a time.
-    """
-    results = []
-    for places, labels in wanted.split(chunk, dim=1):
-        logits = type(head).forward(head, hidden[places], None)
-        picked = logits.log_softmax(1, dtype=torch.float32).gather(1, labels[:, None])[:, 0]
-        results.append(torch.stack([picked, (logits.argmax(1) != labels).float()]))
-    return torch.cat(results, dim=1)
+    wanted: Tensor  # [2, n]: a token's place in the pass, and the id to look up in its prediction
+
+    def __init__(self, head: nn.Module, chunk_tokens: int) -> None:
+        super().__init__()
+        self.head, self.chunk_tokens = head, chunk_tokens
+
+    def forward(self, hidden: Tensor, _labels: None) -> Tensor:
+        """Return [2, n]: each id's log-probability, and 1 where another id is more probable."""
+        results = []
+        for places, labels in self.wanted.split(self.chunk_tokens, dim=1):
+            logits = self.head(hidden[places], None)
+            picked = logits.log_softmax(1, dtype=torch.float32).gather(1, labels[:, None])[:, 0]
+            results.append(torch.stack([picked, (logits.argmax(1) != labels).float()]))
+        return torch.cat(results, dim=1)
 
 
 class _TreeContext(Context):
@@ -156,10 +160,12 @@ def _gathering_stage(engine: Engine, layers: range) -> Decoder:
 
     if engine.shape.parameters <= KEPT_PARAMETERS:
         gather(list(paths))
-        return stage
-    gather([path for path in paths if not path.startswith("layers.")])
-    for index, block in stage.layers.items():
-        own = [path for path in paths if path.startswith(f"layers.{index}.")]
-        block.register_forward_pre_hook(functools.partial(gather, own), prepend=True)
-        block.register_forward_hook(release)
+    else:
+        gather([path for path in paths if not path.startswith("layers.")])
+        for index, block in stage.layers.items():
+            own = [path for path in paths if path.startswith(f"layers.{index}.")]
+            block.register_forward_pre_hook(functools.partial(gather, own), prepend=True)
+            block.register_forward_hook(release)
+    if stage.head is not None:
+        stage.head = _ScoringHead(stage.head, engine.policy.chunk_tokens)  # type: ignore[assignment]
     return stage

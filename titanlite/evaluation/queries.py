@@ -52,7 +52,9 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> list
         contexts = encode_texts(tokenizer, [context.rstrip() for context, _ in some])
         wholes = encode_texts(tokenizer, [context + rest for context, rest in some])
         for context, whole in zip(contexts, wholes, strict=True):
+            if not context:  # the continuation may bring the opening id itself
+                context = [opening_id(tokenizer)]
+                whole = whole if whole[:1] == context else context + whole
             scored = whole[len(context) :]
-            ids = (context or [opening_id(tokenizer)]) + scored
-            queries.append(Query(np.array(ids, np.int32), len(scored)))
+            queries.append(Query(np.array(context + scored, np.int32), len(scored)))
     return queries

@@ -18,8 +18,11 @@ from titanlite.huggingface.loading import matching_model
 from titanlite.huggingface.pretrained import Pretrained
 from titanlite.log import logger
 from titanlite.parallel.layout import resolve_layout
+from titanlite.parallel.runner import Runner
 from titanlite.parallel.world import World, connect, launched_size, local_device
 from titanlite.shims.memory import keep_freed_host_memory
+
+_UNNAMED = "the validation data"
 
 
 class Scores(NamedTuple):
@@ -40,13 +43,13 @@ class Suite:
         """Return the same scores on every rank. This is a collective."""
         named, pooled = {}, []
         for name, data in self.sets.items():
-            loss, tokens, size = _totals(engine, name, data, self.tokenizer, progress)
+            loss, tokens, size = _totals(engine.runner, name, data, self.tokenizer, progress)
             named[f"val_loss/{name}"] = _ratio(loss, tokens)
             if self.tokenizer:
                 named[f"bits_per_byte/{name}"] = _ratio(loss / math.log(2), size)
             pooled.append((loss, tokens))
         if self.held_out:
-            pooled = [_totals(engine, "the validation data", self.held_out, None, progress)[:2]]
+            pooled = [_totals(engine.runner, _UNNAMED, self.held_out, None, progress)[:2]]
         if self.tasks:
             named |= self.tasks.score(engine, progress)
         if not pooled:
@@ -77,17 +80,23 @@ def open_suite(
     return Suite(held_out, sets, tasks, tokenizer)
 
 
+def score(runner: Runner, data: HeldOut) -> tuple[float, int]:
+    """Return the mean loss over all held-out tokens, and their number. This is a collective."""
+    loss, tokens, _ = _totals(runner, _UNNAMED, data, None, Progress())
+    return _ratio(loss, tokens), int(tokens)
+
+
 def _totals(
-    engine: Engine, name: str, data: HeldOut, tokenizer: Tokenizer | None, progress: Progress
+    runner: Runner, name: str, data: HeldOut, tokenizer: Tokenizer | None, progress: Progress
 ) -> tuple[float, float, float]:
     """Return the summed loss, the tokens that carry it, and with a tokenizer their bytes."""
-    world, ranks = engine.world, engine.world.layout.data
+    world, ranks = runner.world, runner.world.layout.data
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
     # The ranks that split one model between them all read the same batches.
     counts = not (world.pipeline_rank or world.context_rank or world.tensor_rank)
     batches = data.batches(dp_rank=world.data_rank, dp_size=ranks)
     for batch in progress.through(name, batches, data.count_batches(ranks)):
-        totals[:2] += engine.runner.evaluate(batch)
+        totals[:2] += runner.evaluate(batch)
         if tokenizer and counts:
             totals[2] += count_bytes(tokenizer, batch)
     loss, tokens, size = world.sum(totals).tolist()
