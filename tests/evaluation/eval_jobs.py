@@ -56,6 +56,13 @@ def data_flags(folder):
     return ["--training.dataset", folder / "train.jsonl", named, "--validation.tasks", task]
 
 
+def scale_logits(model):
+    """A converter that replaces the head's forward, and hooks it too."""
+    forward = model.head.forward
+    model.head.forward = lambda hidden, labels: forward(3 * hidden, labels)
+    model.head.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 0.1, inputs[1]))
+
+
 @contextlib.contextmanager
 def recording():
     """Yields a list that gets each validation's log-probabilities and greedy flags."""

@@ -3,11 +3,13 @@
 import json
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
-from eval_jobs import data_flags, items, jsonl, recording, sentence, trained
+from eval_jobs import WORDS, data_flags, items, jsonl, recording, sentence, trained
 from harness import tiny
 from huggingface.hf_models import command, refused, save_reference
 
@@ -141,6 +143,10 @@ def test_tasks_that_cannot_run_are_refused_by_name(tmp_path, capsys):
     assert "The task writing generates text" in message
     assert 'mistyped.yaml", which lm-evaluation-harness cannot prepare' in message
     assert "'question' is undefined" in message
+    (nameless := tmp_path / "nameless.yaml").write_text("task: [piqa]")
+    assert "Give them a name" in refused(
+        capsys, "evaluate", tmp_path, "--validation.tasks", nameless
+    )
 
 
 @pytest.mark.slow
@@ -157,6 +163,74 @@ def test_groups_and_names_go_through_the_harness_index(tmp_path, capsys):
     assert "Did you mean piqa?" in refused(
         capsys, "evaluate", tmp_path, "--validation.tasks", "PIQA"
     )
+
+
+def published_rows(path, generator):
+    """Return made-up rows with the columns of a dataset that the harness's own tasks read."""
+
+    def text():
+        return sentence(generator, 1, 4)
+
+    def texts(count):
+        return [text() for _ in range(count)]
+
+    makers = {
+        "piqa": lambda n: {"goal": text(), "sol1": text(), "sol2": text(), "label": n % 2},
+        "winogrande": lambda n: {
+            "sentence": f"{text()} _ {text()}",
+            **dict(zip(("option1", "option2"), texts(2), strict=True)),
+            "answer": str(n % 2 + 1),
+        },
+        "ai2_arc": lambda n: {
+            "question": text(),
+            "choices": {"text": texts(3), "label": list("ABC")},
+            "answerKey": "ABC"[n % 3],
+        },
+        "mmlu": lambda n: {"question": text(), "choices": texts(4), "answer": n % 4},
+        "lambada": lambda n: {"text": sentence(generator, 3, 6)},
+        "wikitext": lambda n: {"page": sentence(generator, 1, 150)},
+    }
+    [make] = (each for name, each in makers.items() if name in path)
+    return [make(n) for n in range(4)]
+
+
+@pytest.mark.slow
+def test_the_harness_own_tasks_get_its_scores_with_a_tokenizer_that_adds_a_bos(
+    tmp_path, capsys, monkeypatch
+):
+    import datasets
+    from lm_eval.tasks import TaskManager
+
+    def load_dataset(path, name=None, **_):
+        splits = "train", "dev", "validation", "test"
+        rows = {each: published_rows(path, random.Random(f"{name}{each}")) for each in splits}
+        return datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in rows.items()})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    save_reference(tmp_path, "llama3", tokenizer=False)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([f" {each}" for each in WORDS], 290, 1, False, ["<s>", "</s>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "</s>"}))
+
+    # Among these are a tag, a group, and a task whose contexts differ while its choice is fixed.
+    names, manager = (
+        ["piqa", "winogrande", "ai2_arc", "mmlu_other", "lambada_openai"],
+        TaskManager(),
+    )
+    for tasks, shots in ((names, 2), (["wikitext"], 0)):
+        expected, answers = theirs(tmp_path, tasks, 96, manager, num_fewshot=shots)
+        with mock.patch("titanlite.evaluation.harness.TaskManager", lambda: manager):
+            metrics, scores, _ = ours(
+                capsys, tmp_path, tasks, 96, "--validation.num_fewshot", shots
+            )
+        assert metrics == pytest.approx(expected, rel=1e-4)
+        if shots:
+            assert sorted(scores) == pytest.approx(sorted(each for each, _ in answers), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -180,3 +254,7 @@ def test_smollm2_gets_the_log_likelihoods_of_the_hf_model(tmp_path, capsys):
         np.testing.assert_allclose(scores, [each[0] for each in answers], atol=2e-4)
         assert greedy.tolist() == [each[1] for each in answers] and greedy.any()
         assert metrics == expected
+    openings = [{"context": "", "rest": each} for each in ("A cat", "<|endoftext|>A cat")]
+    tasks = [task(tmp_path, "openings", openings, LAST_WORD)]
+    (_, answers), (_, scores, _) = theirs(model, tasks, 2048), ours(capsys, model, tasks, 2048)
+    np.testing.assert_allclose(scores, [each[0] for each in answers], atol=2e-4)

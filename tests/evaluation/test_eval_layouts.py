@@ -4,9 +4,11 @@ import functools
 
 import numpy as np
 import pytest
+from chats import chat_file, chats, with_template
 from eval_jobs import (
     data_flags,
     in_layouts,
+    sets,
     stopped_within_validation,
     together,
     with_and_without_tasks,
@@ -15,12 +17,19 @@ from flags import supported
 
 from titanlite.parallel.spawn import run_ranks
 
-QUICK = ["fsdp", "tp", "cp", "pp interleaved", "tp tensorwise gather8 head8"]
+QUICK = ["fsdp", "tp", "cp", "pp interleaved", "ep moe", "tp tensorwise gather8 head8"]
 SLOW = {
-    2: ["ddp", "pp", "fsdp offload", "pp zbv", "tp compile", "fsdp rowwise compile full"],
+    2: [
+        *("ddp", "pp", "fsdp offload", "pp zbv", "tp compile", "fsdp rowwise compile full"),
+        *("tp qwen3", "tp moe", "tp lab", "pp lab", "fsdp sometimes"),
+    ],
     3: ["fsdp"],
-    4: ["ddp", "pp tp", "cp tp", "pp interleaved", "pp cp tensorwise"],
+    4: [
+        *("ddp", "pp tp", "cp tp", "pp interleaved", "pp cp tensorwise"),
+        *("ep moe", "ep4 cp moe", "ep pp moe", "ep tp moe"),
+    ],
 }
+MODELS = ("moe", "lab", "sometimes", "qwen3")  # the names that change the model
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +40,10 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(job):
+    """Return what one process gets for a layout's model."""
     folder, flags = job
-    return functools.cache(lambda names: in_layouts(folder / f"1{names}", flags, [names])[0])
+    scores = functools.cache(lambda model: in_layouts(folder / f"1{model}", flags, [model])[0])
+    return lambda names: scores(" ".join(each for each in names.split() if each in MODELS))
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +70,7 @@ def check(names, found, expected):
 def test_every_layout_gives_the_numbers_of_one_process(two_ranks, alone):
     for results, _, _ in two_ranks:
         for names, found in zip(QUICK, results, strict=True):
-            check(names, found, alone(""))
+            check(names, found, alone(names))
 
 
 @pytest.mark.slow
@@ -68,15 +79,18 @@ def test_so_do_the_other_layouts(job, alone, size):
     (folder, flags), layouts = job, supported(SLOW[size])
     for results in run_ranks(size, in_layouts, folder / f"slow{size}", flags, layouts):
         for names, found in zip(layouts, results, strict=True):
-            check(names, found, alone(""))
+            check(names, found, alone(names))
 
 
 @pytest.mark.slow
-def test_so_do_experts_and_a_users_own_blocks(job, alone):
-    (folder, flags), layouts = job, ["ep moe", "tp moe", "tp lab", "pp lab", "fsdp sometimes"]
-    for results in run_ranks(2, in_layouts, folder / "own", flags, layouts):
+def test_a_set_of_conversations_gets_the_same_numbers_too(job):
+    (folder, flags), layouts = job, ["fsdp", "tp", "cp", "pp", "fsdp compile"]
+    named = sets(talk=chat_file(folder, chats(9, longest=3)), one=folder / "one.jsonl")
+    flags = [*flags, named, *with_template(), "--validation.seq_len 48"]
+    [expected] = in_layouts(folder / "talk1", flags, [""])
+    for results in run_ranks(2, in_layouts, folder / "talk2", flags, layouts):
         for names, found in zip(layouts, results, strict=True):
-            check(names, found, alone(names.split()[1]))
+            check(names, found, expected)
 
 
 @pytest.mark.xdist_group("evaluation")

@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from eval_jobs import data_flags, items, jsonl, recording, trained
-from harness import metrics, tiny, titanlite, token_file
+from chats import TEMPLATE, chat_file, chats
+from eval_jobs import data_flags, items, jsonl, recording, sets, trained
+from flags import case
+from harness import metrics, tiny, titanlite, token_file, words
 from huggingface.hf_jobs import logits
 from huggingface.hf_models import command, refused, save_reference
 
@@ -61,10 +63,15 @@ def test_a_file_gets_the_scores_of_transformers(model, tmp_path, capsys, length)
     assert result == {"task/my.quiz/acc": acc, "task/my.quiz/acc_norm": acc_norm}
 
 
-def test_a_block_that_looks_back_along_its_row_sees_no_other_choice(tmp_path):
-    flags = (
-        "--model.block huggingface.hf_jobs:ShiftBlock --optimizer.lr 0.03 --validation.seq_len 64"
-    )
+@pytest.mark.parametrize(
+    "code",
+    [
+        "--model.block huggingface.hf_jobs:ShiftBlock",  # it looks back, and must see no other choice
+        "--model.converters eval_jobs:scale_logits",
+    ],
+)
+def test_a_users_own_model_is_scored_as_it_is_trained(tmp_path, code):
+    flags = f"{code} --optimizer.lr 0.03 --validation.seq_len 64"
     with recording() as found:
         trainer = trained(tiny(*data_flags(tmp_path), flags, "--job.dump_folder", tmp_path / "run"))
     expected = by_hand(lambda ids: logits(trainer, ids), items(23))
@@ -187,6 +194,43 @@ def test_a_run_with_tasks_alone_logs_them_and_evaluate_repeats_them(
     assert command(capsys, "evaluate", run) == plain
     named = scores(capsys, run, "--validation.tasks", tmp_path / "quiz.jsonl")
     assert list(named) == ["task/quiz/acc", "task/quiz/acc_norm"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--validation.tasks '' --validation.task_limit 3", "task_limit and num_fewshot are not"),
+        ("--validation.sets [] --validation.samples 3", "task_limit limits the tasks"),
+    ],
+)
+def test_a_limit_on_nothing_gets_a_warning(tmp_path, log, flags, warning):
+    trained(tiny(*data_flags(tmp_path), flags, "--job.dump_folder", tmp_path / "run"))
+    assert warning in log.text
+
+
+def test_evaluate_repeats_the_row_of_a_mixture_that_learnt_conversations(tmp_path, capsys):
+    talk = chat_file(tmp_path, chats(9, "held out", 1), "held.jsonl")
+    text = jsonl(tmp_path / "text.jsonl", [{"text": "Some text. " * 9}])
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    named = sets(talk=talk, text=text)
+    config = case(
+        "moe",
+        *("--training.dataset", chat_file(tmp_path, chats(40)), "--data.chat_template", template),
+        *(named, "--validation.tasks", quiz := jsonl(tmp_path / "q.jsonl", items(9))),
+        "--training.seq_len 64 --validation.seq_len 48 --validation.task_limit 4",
+        *("--checkpoint.enable --job.dump_folder", run := tmp_path / "run"),
+    )
+    row = trained(config).records.rows()[-1]
+    template.unlink()
+    assert scores(capsys, run) | {"step": 4} == pytest.approx(row) and len(row) == 9
+    # What the flags name is scored alone and whole, at the length of the run's validation.
+    only_sets = scores(capsys, run, *words(named))
+    assert only_sets == pytest.approx(
+        {k: row[k] for k in row if not k.startswith(("task", "step"))}
+    )
+    with recording() as found:
+        assert list(scores(capsys, run, "--validation.tasks", quiz)) == list(row)[-2:]
+    assert len(found[0][0]) == sum(len(each["choices"]) for each in items(9))
 
 
 def test_tasks_turn_validation_on_unless_it_is_turned_off(tmp_path):

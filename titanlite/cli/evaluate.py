@@ -70,7 +70,8 @@ def _with_data(config: Config, flags: list[str], run: Config | None, name: str) 
         if own and "validation.tasks" not in given:
             raise ConfigError(
                 f"{name} was validated on {own[0]}, and a task's YAML file can run code. If you "
-                "trust it, name it again in --validation.tasks."
+                "trust it, name it again in --validation.tasks. To score the run's other data "
+                "and no task, pass --validation.tasks ''."
             )
     if any(flag.startswith("--training.dataset") for flag in flags) and not _holds_out(config):
         # That flag can only mean the data to score.
@@ -95,13 +96,15 @@ def _inherited(run: Config, given: dict[str, Any]) -> dict[str, Any]:
     ]
     if not given.keys() & {*_PLACES, *_HELD_OUT}:
         kept += [*_PLACES, "data."]
-        # Whoever names sets or tasks asks for those alone, and for all of them.
-        kept += ["validation.seq_len" if any(map(given.get, _NAMED)) else "validation."]
+        if any(map(given.get, _NAMED)):  # that asks for those alone, and with no limit
+            kept += ["validation.seq_len", "validation.local_batch_size"]
+        else:
+            kept += ["validation."]
     # These would outrank the same keys of [training] among the flags.
     outranking = {key.replace("training.", "validation.") for key in given}
-    # The checkpoint may be somebody else's, so it has no say in where this command writes.
-    left_out = outranking | {"data.cache_folder"}
-    left_out.add("data.chat_template")  # the checkpoint has a copy, and the file may be gone
+    # The checkpoint may be somebody else's, so it has no say in where this command writes. It has
+    # its own copy of the chat template, whose file may be gone.
+    left_out = outranking | {"data.cache_folder", "data.chat_template"}
     return {k: v for k, v in run.flat().items() if k.startswith(tuple(kept)) and k not in left_out}
 
 

@@ -144,6 +144,8 @@ class Harness:
             path = Path(entry).resolve()
             table = yaml.load(path.read_bytes(), yaml.BaseLoader)  # this loader runs no !function
             if isinstance(table, dict) and isinstance(table.get("task"), list):
+                if "group" not in table:
+                    raise ConfigError(f'{entry} lists tasks. Give them a name, as "group: NAME".')
                 # A group's members are the harness's own tasks, or lie in the group's folder.
                 name, index = table["group"], TaskManager(include_path=path.parent)
                 if getattr(index.task_index.get(name), "yaml_path", None) != path:

@@ -72,8 +72,15 @@ def open_suite(
     unknown = "model.tokenizer_path does not say what made the token files"
     if sets and not tokenizer:
         logger.warning("There are no bits per byte, because %s.", unknown)
-    tasks = None
-    if config.validation.enable and config.validation.tasks:
+    settings, tasks = config.validation, None
+    if not settings.tasks and (settings.task_limit or settings.num_fewshot):
+        logger.warning("validation.task_limit and num_fewshot are not used: there are no tasks.")
+    if settings.enable and settings.tasks:
+        if not (held_out or sets) and (settings.samples or settings.steps != -1):
+            logger.warning(
+                "validation.samples and steps are not used: there is no validation data. "
+                "validation.task_limit limits the tasks."
+            )
         if not tokenizer:
             raise ConfigError(f"validation.tasks cannot be tokenized, because {unknown}. Set it.")
         tasks = Tasks(config, tokenizer, vocab_size, world)
