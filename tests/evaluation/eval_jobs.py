@@ -98,10 +98,10 @@ def in_layouts(folder, flags, layouts):
     return results
 
 
-def with_and_without_tasks(folder, flags, names):
-    """Return each run's losses, last weights, generators' states and number of graphs."""
+def with_and_without(folder, flags, names, turned_off):
+    """Return each run's steps, last weights, generators' states and number of graphs."""
     results = []
-    for index, more in enumerate([flags, [*flags, "--validation.tasks ''"]]):
+    for index, more in enumerate([flags, [*flags, turned_off]]):
         torch.compiler.reset()
         counts = torch._dynamo.utils.counters["stats"]
         counts.clear()
@@ -112,8 +112,9 @@ def with_and_without_tasks(folder, flags, names):
         draws = torch.rand(1).item(), random.random(), np.random.rand()
         rows = trainer.records.rows()
         assert any(key.startswith("task/") for key in rows[-1]) == (index == 0)
-        losses = [row.get("loss", row.get("val_loss")) for row in rows]
-        results.append((losses, weights, draws, counts["unique_graphs"]))
+        keys = "loss", "grad_norm", "balance_loss", "expert_load"
+        steps = [[row.get(key) for key in keys] for row in rows if "loss" in row]
+        results.append((steps, weights, draws, counts["unique_graphs"]))
     return results
 
 

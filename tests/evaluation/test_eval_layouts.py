@@ -11,7 +11,7 @@ from eval_jobs import (
     sets,
     stopped_within_validation,
     together,
-    with_and_without_tasks,
+    with_and_without,
 )
 from flags import supported
 
@@ -51,7 +51,7 @@ def two_ranks(job):
     folder, flags = job
     jobs = (
         (in_layouts, folder, flags, QUICK),
-        (with_and_without_tasks, folder, flags, "fsdp tensorwise gather8"),
+        (with_and_without, folder, flags, "ep moe tensorwise gather8", "--validation.no-enable"),
         (stopped_within_validation, folder, flags, "pp", 1),
     )
     return run_ranks(2, together, *jobs)
@@ -94,16 +94,16 @@ def test_a_set_of_conversations_gets_the_same_numbers_too(job):
 
 
 @pytest.mark.xdist_group("evaluation")
-def test_tasks_change_no_bit_of_a_sharded_float8_run(two_ranks):
-    for _, (with_tasks, without), _ in two_ranks:
-        assert with_tasks == without
+def test_validation_changes_no_bit_of_a_sharded_float8_mixture(two_ranks):
+    for _, (validated, without), _ in two_ranks:
+        assert validated == without
 
 
 @pytest.mark.parametrize(
     "names", ["compile", pytest.param("compile bf16 tensorwise head8", marks=pytest.mark.slow)]
 )
 def test_tasks_compile_nothing_and_change_no_bit(job, names):
-    with_tasks, without = with_and_without_tasks(*job, names)
+    with_tasks, without = with_and_without(*job, names, "--validation.tasks ''")
     assert with_tasks == without and without[-1] > 0
 
 
