@@ -14,6 +14,8 @@ import sys
 import sysconfig
 import tempfile
 import time
+import tracemalloc
+import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,6 +27,10 @@ from huggingface_hub import hf_hub_download
 
 from titanlite.config import load_config
 from titanlite.data import Corpus, Tokenizer, load_tokenizer, open_data
+from titanlite.data.cache import Cache
+from titanlite.data.conversation_shards import ConversationShard
+from titanlite.data.conversations import Conversations
+from titanlite.data.files import File
 from titanlite.data.tokenizer import TiktokenTokenizer, TokenizersTokenizer, cores
 
 CORPUS_CHARS, DOCUMENT_CHARS, ROUNDS = 6_000_000, 2000, 3
@@ -167,6 +173,33 @@ def conversations(folder: Path) -> None:
     print(f"  peak memory {', and '.join(peaks)}")
 
 
+def packing(folder: Path) -> None:
+    random, cache = np.random.default_rng(0), Cache(str(folder / "cache"))
+
+    def pack(lengths: np.ndarray) -> float:
+        """Pack a shard that has only its table of sizes, and return the share of padding."""
+        table = lengths[(lengths >= 20) & (lengths <= 4096)].astype("<u4").repeat(2).tobytes()
+        file = File("sizes", sys.maxsize, "", lambda *_: table, local=True)
+        shard = ConversationShard(file, uuid.uuid4().hex, 0, len(table) // 8)
+        found = Conversations([shard], cache, 1).packed(4096, scatter=True).summary
+        return 1 - found.tokens / (found.sequences * 4096)
+
+    long_tailed = partial(random.lognormal, np.log(500), 1)
+    kinds: dict[str, Callable[[int], np.ndarray]] = {"log-normal around 500": long_tailed}
+    for low, high in ((20, 300), (20, 2000), (20, 4096), (800, 2500), (1200, 2200)):
+        kinds[f"even from {low} to {high}"] = partial(random.integers, low, high + 1)
+    print("Padding in sequences of 4,096 tokens, for 1,000, 10,000 and 100,000 conversations:")
+    for name, draw in kinds.items():
+        print(f"  {name:<24}", *(f"{pack(draw(10**power)):6.2%}" for power in (3, 4, 5)))
+    lengths = long_tailed(10**6).clip(20, 4096)
+    seconds = timed(partial(pack, lengths))[1]
+    tracemalloc.start()
+    pack(lengths)
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    print(f"Packing a million log-normal ones: {seconds:.1f} s of CPU time, and {peak:.0f} MB")
+
+
 def token_files(folder: Path) -> None:
     tokenizer, path = load_tokenizer("bytes"), folder / "random.npy"
     np.save(path, np.random.default_rng(0).integers(2**17, size=2**24, dtype=np.uint32))
@@ -212,7 +245,10 @@ def id_columns(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (tokenizing, conversations, token_files, id_columns)}
+    parts = {
+        each.__name__: each
+        for each in (tokenizing, conversations, packing, token_files, id_columns)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="the one to run (default: all)")
     chosen = parser.parse_args().part

@@ -160,6 +160,14 @@ def test_a_bad_conversation_is_reported_with_its_file_and_row(tmp_path, monkeypa
         opened(write(tmp_path / name, content))
 
 
+def test_a_record_with_other_fields_is_named_also_when_the_cache_is_used(tmp_path, log):
+    path = write(tmp_path / "a.jsonl", as_jsonl([None, *CHATS]) + as_jsonl(CHATS[:2], "mesages"))
+    assert opened(path).table()[1].split()[2:4] == ["40", "3"]
+    opened(path.rename(tmp_path / "moved.jsonl"))
+    for name in ("a.jsonl", "moved.jsonl"):
+        assert f'{name}, row 42 has no conversation, and only the fields ["mesages"]' in log.text
+
+
 def test_a_source_with_nothing_to_train_on_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match=r"within training.seq_len = 64 .* longest has 111"):
         opened(chat_file(tmp_path, [chat("q", "a" * 100)]))

@@ -58,6 +58,7 @@ def _fill_one(sizes: np.ndarray, counts: np.ndarray, room: int, end_in_pairs: bo
     chosen together, which usually fills the sequence exactly.
     """
     combination: Combination = {}
+    slack = room // 100
     while len(usable := np.flatnonzero(counts[: np.searchsorted(sizes, room, side="right")] > 0)):
         longest = usable[-1]
         if not end_in_pairs:
@@ -67,7 +68,7 @@ def _fill_one(sizes: np.ndarray, counts: np.ndarray, room: int, end_in_pairs: bo
         elif room > 2 * sizes[longest]:
             chosen = [(longest, min(counts[longest], (room - 1) // sizes[longest] - 1))]
         else:
-            ending = _best_ending(sizes[usable], counts[usable], room)
+            ending = _best_ending(sizes[usable], counts[usable], room, slack)
             chosen = [(usable[each], 1) for each in ending]
         for size, copies in chosen:
             combination[size] = combination.get(size, 0) + copies
@@ -76,14 +77,17 @@ def _fill_one(sizes: np.ndarray, counts: np.ndarray, room: int, end_in_pairs: bo
     return combination
 
 
-def _best_ending(sizes: np.ndarray, counts: np.ndarray, room: int) -> list[int]:
-    """Return the one or two of these ascending sizes, by index, that fill the most of the room."""
+def _best_ending(sizes: np.ndarray, counts: np.ndarray, room: int, slack: int) -> list[int]:
+    """Return the one or two of these ascending sizes, by index, that fill the most of the room.
+
+    Two must fill over `slack` tokens more than one, since later sequences need the short ones.
+    """
     own = np.arange(len(sizes))
     partners = np.searchsorted(sizes, room - sizes, side="right") - 1
     partners -= (partners == own) & (counts == 1)  # a conversation cannot pair with itself
     totals = np.where(partners >= own, sizes + sizes[partners], 0)
     best = len(totals) - 1 - int(np.argmax(totals[::-1]))  # of equal pairs, the most even
-    return [best, int(partners[best])] if totals[best] > sizes[-1] else [len(sizes) - 1]
+    return [best, int(partners[best])] if totals[best] > sizes[-1] + slack else [len(sizes) - 1]
 
 
 def _scrambled(numbers: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ shuffle. Its extension is that of no token file, so that no reader of those take
 import collections
 import functools
 import hashlib
+import json
 import shutil
 import struct
 import tempfile
@@ -33,6 +34,7 @@ from titanlite.data.progress import Progress
 from titanlite.data.shards import Counts
 from titanlite.data.tokenizing import keyed_groups
 from titanlite.errors import ConfigError
+from titanlite.log import logger
 
 EXTENSION, MAGIC, FORMAT = ".chat", b"TLCHAT\r\n", 1
 TRAINED = np.uint32(1 << 31)
@@ -90,11 +92,18 @@ def tokenize_conversations(
     with Progress(f"Tokenizing {name}", files) as progress:
         for group, content in groups:
             kinds = list(map(kind, group))
-            key = digest("chat shard", FORMAT, content, kinds, column, chat.fingerprint)
-            shard, blank = _cached(key, _Reader(group, column, progress), chat, cache)
+            key = digest("conversation shard", FORMAT, content, kinds, column, chat.fingerprint)
+            shard, entry = _cached(key, _Reader(group, column, progress), chat, cache)
             shards.append(shard)
             counts.documents += shard.conversations
-            counts.blank += blank
+            counts.blank += entry["blank"]
+            if entry["unread"]:
+                file, row, keys = entry["unread"]
+                logger.warning(
+                    "%s, row %d has no conversation, and only the fields %s. Such rows are "
+                    "skipped, and counted as blank.",
+                    *(group[file].name, row, json.dumps(keys, ensure_ascii=False)),
+                )
     return shards, counts
 
 
@@ -104,30 +113,34 @@ class _Reader:
     def __init__(self, files: list[File], column: str, progress: Progress) -> None:
         self._files, self._column, self._progress = files, column, progress
         self.blank = 0
+        # The first of them that has other fields: its file's index, its row and those fields.
+        self.unread: tuple[int, int, list[str]] | None = None
 
     def __iter__(self) -> Iterator[Row]:
-        for file in self._files:
+        for index, file in enumerate(self._files):
             with self._progress.reading(file) as watched:
                 for row in read_conversations(watched, self._column):
-                    if row.fields is None:
-                        self.blank += 1
-                    else:
+                    if row.fields is not None:
                         yield row
+                        continue
+                    self.blank += 1
+                    if row.unread and not self.unread:
+                        self.unread = index, row.number, row.unread[:20]
 
 
 def _cached(
     key: str, reader: _Reader, chat: ChatEncoder, cache: Cache
-) -> tuple[ConversationShard, int]:
+) -> tuple[ConversationShard, dict[str, Any]]:
     name = f"{key}{EXTENSION}"
     file = functools.partial(local_file, str(cache.folder / name), rewritable=True)
 
     def build() -> dict[str, Any]:
         with cache.writing(name) as out, tempfile.TemporaryFile(dir=cache.folder) as sizes:
             _write(out, sizes, _encoded(_batches(reader), chat))
-        return {"sha256": _sha256(file(), cache), "blank": reader.blank}
+        return {"sha256": _sha256(file(), cache), "blank": reader.blank, "unread": reader.unread}
 
     entry = cache.once(key, build, lambda found: bool(open_shard(file(), cache, found["sha256"])))
-    return open_shard(file(), cache, entry["sha256"]), entry["blank"]
+    return open_shard(file(), cache, entry["sha256"]), entry
 
 
 def _write(out: IO[bytes], sizes: IO[bytes], batches: Iterable[_Encoded]) -> None:
