@@ -127,9 +127,12 @@ def _float8(work: Work) -> Work:
     return replace(work, float8=True)
 
 
+_BALANCED = "--debug.moe_force_load_balance"
+
+
 def _beside_dense(title: str, work: Work) -> Table:
     """Compare a mixture of experts with the dense model of the same active size."""
-    dense = replace(work, model=replace(work.model, experts=0, per_token=0))
+    dense = replace(work, model=replace(work.model, experts=0, per_token=0), own_flags="")
     return Table(title, {"dense": dense, "experts": work}, with_peer=False, baseline="dense")
 
 
@@ -169,7 +172,16 @@ _LLMQ = Work(
 # With 4 of the 48 layers goes a twelfth of the vocabulary. The whole head, which costs both models
 # the same, would flatter the ratio.
 _A3B_LAYERS = Model("qwen3", 2048, 4, 32, 4, 6144, 12_672, head_dim=128, experts=128, per_token=8)
-_A3B = Work(_A3B_LAYERS, seq_len=4096, batch=8, accumulation=16, warmup=1, steps=3)
+# Balanced routing is forced, since the stand-in's routers see only zeros.
+_A3B = Work(
+    _A3B_LAYERS,
+    seq_len=4096,
+    batch=8,
+    accumulation=16,
+    own_flags=_BALANCED,
+    warmup=1,
+    steps=3,
+)
 # This is the job of the published mark, which forces balanced routing too.
 _A3B_WHOLE = replace(
     _A3B,
@@ -177,7 +189,6 @@ _A3B_WHOLE = replace(
     batch=4,
     ranks=8,
     checkpointing="full",
-    own_flags="--debug.moe_force_load_balance",
 )
 _CPU_EXPERTS = replace(_CPU, model=replace(_SMALL, vocab=2048, experts=16, per_token=4), batch=8)
 

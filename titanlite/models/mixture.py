@@ -80,10 +80,12 @@ class Mixture(nn.Module):
 
     def _choose(self, probabilities: Tensor) -> Tensor:
         """Return each token's experts, [tokens, experts_per_token]."""
-        if self.forced_routing:
-            turns = torch.arange(len(probabilities) * self.per_token, device=probabilities.device)
-            return turns.view(-1, self.per_token) % self.n_experts
-        return probabilities.topk(self.per_token).indices
+        chosen = probabilities.topk(self.per_token).indices
+        if not self.forced_routing:
+            return chosen
+        turns = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
+        # The zeros keep the compiler from dropping the top-k, whose time a benchmark must include.
+        return turns % self.n_experts + chosen.clamp(max=0)
 
 
 def _sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
