@@ -60,6 +60,7 @@ FLAGS = {
     "gw_hp": "--float8.recipe_name rowwise_with_gw_hp",
     "gather8": "--float8.enable_fsdp_float8_all_gather --float8.precompute_float8_dynamic_scale_for_fsdp",
     "head8": "--float8.head",
+    "experts8": "--float8.experts",
     "own": "--model.block examples.my_model:SandwichBlock --model.converters examples.my_model:scale_embeddings",
     "lab": "--model.block lab:LabBlock --training.z_loss 0.01",
     "groups": f"--optimizer.groups '[{_GROUPS}]'",

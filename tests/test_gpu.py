@@ -13,6 +13,7 @@ from harness import build, metrics, random_rows, step, titanlite
 from titanlite.config import model_shape
 from titanlite.data import make_batch
 from titanlite.models import Decoder
+from titanlite.models.experts import Experts
 
 pytestmark = pytest.mark.gpu
 TOY = bool(os.environ.get("TITANLITE_TOY"))
@@ -63,7 +64,27 @@ def test_gradients_equal_the_cpus_in_float32(name, tolerance):
         assert (ours.grad.cpu() - theirs.grad).norm() <= tolerance * theirs.grad.norm(), key
 
 
-@pytest.mark.parametrize("name", ["bf16 accumulate", "bf16 muon moments16"])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("bf16", 0.05), ("bf16 tensorwise experts8", 0.25)]
+)
+def test_the_experts_kernels_take_uneven_runs_and_give_idle_experts_no_gradient(name, tolerance):
+    experts = build(case(f"moe none {name}", SIZE)).parts[0].layers["0"].feed_forward.experts
+    reference = Experts(model_shape(case("moe", SIZE).model))
+    reference.load_state_dict(experts.state_dict())
+    counts = torch.tensor([0, 1, 130, 17, 0, 259, 3, 0])
+    rows, upstream = torch.randn(2, int(counts.sum()), 256).bfloat16()
+    results = []
+    for layer, dtype in ((experts, torch.bfloat16), (reference, torch.float32)):
+        device = layer.down.device
+        x = rows.to(device, dtype, copy=True).requires_grad_()
+        y = layer(x, counts.to(device), torch.ones(len(x), device=device))
+        results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream.to(y))])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours.cpu() - theirs).norm() <= tolerance * theirs.norm()
+    assert not any(stack.cpu()[counts == 0].any() for stack in results[0][2:])
+
+
+@pytest.mark.parametrize("name", ["bf16 accumulate", "bf16 muon moments16", "bf16 moe"])
 def test_a_step_never_waits_for_the_device(name):
     engine = build(case(name, SIZE))
     step(engine, 1)

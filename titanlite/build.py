@@ -250,8 +250,8 @@ def _announce(config: Config, policy: Policy) -> None:
     if policy.float8 is None:
         return
     logger.info("%s", policy.float8)
-    if policy.shape.n_experts:
-        logger.info("Float8 does not cover the experts, which compute in %s.", policy.dtype)
+    if policy.shape.n_experts and not policy.float8.experts:
+        logger.info("Without float8.experts, the experts compute in %s.", policy.dtype)
     if policy.float8.emulated or not policy.machine.gpu:
         logger.info("Float8 matmuls are emulated: the same rounding, without the speed.")
     if not policy.compile_blocks:

@@ -29,6 +29,7 @@ from benchmarks.pricing import Kernel
 # FLOPs follow from its sizes alone. Pricing it as one matmul assumes that its groups are even.
 MATMULS = {
     **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "grouped_mm"], 0),
+    "_scaled_grouped_mm": 0,
     **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_"], 1),
 }
 

@@ -134,7 +134,7 @@ def test_the_planners_table_is_what_the_layers_declare():
         (f"{SPARSE} --model.dense_layers 0,2", "has 2, and the model's layers are 0 to 1"),
         (f"{SPARSE} --model.dense_layers 0,1", "has every layer"),
         (f"{SPARSE} --model.n_experts 40000", "too large"),
-        (f"{SPARSE} --quantize.grouped_mm.float8.fqns experts", "experts stay in bfloat16"),
+        (f"{SPARSE} --quantize.grouped_mm.float8.fqns experts", "with float8.experts"),
     ],
 )
 def test_keys_that_describe_no_mixture_are_refused(flags, message):

@@ -1,18 +1,26 @@
 """Training a mixture of experts on one device: splits, checkpointing, compile, precision, updates."""
 
+import contextlib
 import itertools
 
 import numpy as np
 import pytest
 import torch
+from chats import chat_file, chats, with_template
 from flags import case
 from graphs import calls, interpreted
 from harness import build, metrics, policy_of, random_batch, step, token_file
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import titanlite
+from titanlite.config import model_shape
+from titanlite.config.roles import stock_inventory
 from titanlite.errors import ConfigError
 from titanlite.models import IGNORE, Block, Mixture
 from titanlite.optim import muon
+from titanlite.parallel.layout import resolve_layout
+from titanlite.parallel.policy import Machine, resolve_policy
+from titanlite.trainer import Trainer
 
 BLOCKS = "--compile.components model"
 ROUTER, GATE_UP, DOWN = (
@@ -46,6 +54,30 @@ def test_no_split_of_the_batch_changes_the_losses_the_loads_or_the_gradients():
         results.append(backward(engine, batch._replace(labels=labels)))
     assert_same(*results)
     assert results[0][1].sum(1).tolist() == [2 * (6 * 32 + 9)] * 2  # all but the padding
+
+
+def test_packed_conversations_are_balanced_as_transformers_would_each_row(tmp_path):
+    """Its loss, given one layer's scores for one row, is ours times the experts for each token."""
+    job = ("--training.seq_len 96 --training.dataset", chat_file(tmp_path, chats(12)))
+    config = case("moe none", *job, *with_template(), "--job.dump_folder", tmp_path / "run")
+    with contextlib.closing(Trainer(config)) as trainer:
+        engine, batch, scores = trainer.engine, next(trainer.loader), []
+        for block in engine.parts[0].layers.values():
+            block.feed_forward.router.register_forward_hook(lambda *call: scores.append(call[2]))
+        found = backward(engine, batch)
+        ends = [np.flatnonzero(row != IGNORE)[-1] + 1 for row in batch.labels]
+        assert min(ends) < 90 and (batch.positions[0, : ends[0]] == 0).sum() > 1
+        expected = sum(
+            (labels != IGNORE).sum() * load_balancing_loss_func((row[:end],), 8, 2).item() / 2
+            for layer in scores
+            for row, labels, end in zip(layer.view(2, 96, 8), batch.labels, ends, strict=True)
+        )
+        assert found[0][2].item() == pytest.approx(0.05 * expected, rel=1e-5)
+        assert found[1].sum(1).tolist() == [2 * sum(ends)] * 2
+        # Other tokens as padding change no loss, no load and no gradient.
+        engine.parts[0].zero_grad()
+        padded = np.where(np.arange(96) < np.array(ends)[:, None], batch.inputs, 77)
+        assert_same(backward(engine, batch._replace(inputs=padded)), found)
 
 
 def test_the_balancing_loss_trains_the_router_and_is_not_in_the_loss():
@@ -173,7 +205,7 @@ def test_each_expert_starts_as_a_dense_layer_would(names):
 def test_float8_converts_attention_and_says_what_it_leaves(log):
     engine = build(case("moe tensorwise", "--float8.filter_fqns output,router.gate"))
     kinds = {name.split(".", 2)[2] for name in engine.policy.float8.layers}
-    assert kinds == {"attention.qkv", "attention.out"} and "not cover the experts" in log.text
+    assert kinds == {"attention.qkv", "attention.out"} and "Without float8.experts" in log.text
     expected = step(build(case("moe")), 1).grad_norm.item()
     assert step(engine, 1).grad_norm.item() == pytest.approx(expected, rel=0.02)
 
@@ -219,6 +251,19 @@ class Unindexed(Block):
         super().__init__(shape)
 
 
+class Namesake(Block):
+    extra_losses = ("balance_loss", "expert_load")
+
+    def forward(self, x, context):
+        x = super().forward(x, context)
+        return x, {"balance_loss": x[:, 0] * 0 + 1, "expert_load": x[:, 0] * 0 + 2}
+
+
+def test_a_dense_models_own_losses_may_have_a_mixtures_names():
+    extras = step(build(case("", f"--model.block {__name__}:Namesake")), 1).extras
+    assert extras == {"balance_loss": 2, "expert_load": 4}  # summed over the two layers
+
+
 class Wider(Block):
     def __init__(self, shape):
         super().__init__(shape)
@@ -229,6 +274,7 @@ class Wider(Block):
     ("names", "flags", "message"),
     [
         ("moe", f"--model.block {__name__}:Forgetful", "did not return the losses of its mixture"),
+        ("moe", f"--model.block {__name__}:Namesake", '"balance_loss", a metric\'s name'),
         ("moe lab", "", "as it would a dense layer"),
         ("moe", f"--model.block {__name__}:Unindexed --model.dense_layers 1", "pass both on"),
         ("moe", f"--model.block {__name__}:Wider", "Mixture with experts_per_token = 3"),
@@ -246,3 +292,11 @@ def test_widths_that_the_grouped_matmul_cannot_take_are_refused():
     with pytest.raises(ConfigError, match="dim = 66 is not a multiple of 4"):
         policy_of(case("moe", "--model.dim 66"))
     assert step(build(case("moe", "--model.expert_dim 12")), 1).loss.isfinite()
+
+
+def test_a_gpu_is_refused_more_experts_than_its_kernel_takes():
+    config = case("moe", "--model.n_experts 1024")
+    shape = model_shape(config.model)
+    job = (config, shape, stock_inventory(shape), resolve_layout(config, shape, 1), Machine())
+    with pytest.raises(ConfigError, match=r"at most 1,023 experts.*would run 1,024"):
+        resolve_policy(*job)

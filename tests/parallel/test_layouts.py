@@ -163,6 +163,7 @@ SLOW[2] += [
 ] + [
     *("moe ep compile none", "moe ep compile op mixed muon", "moe cp ep compile lean"),
     *("moe async ep op starved", "moe async full", "moe async ep forced tensorwise none"),
+    *("moe ep forced tensorwise experts8 compile op", "moe tp forced rowwise experts8"),
     *("moe ep forced bf16 compile full", "moe tp ep forced rowwise", "moe ep forced gw_hp"),
     *("moe fsdp forced bf16", "moe pp forced bf16", "moe tp forced bf16 offload muon moments16"),
     *("moe ep only_experts", "moe ep lower_frozen", "moe ep groups adam", "moe ep zero2 qwen3"),

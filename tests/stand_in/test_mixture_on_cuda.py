@@ -43,9 +43,11 @@ def test_a_kernel_that_gathers_all_rows_is_priced_for_all_of_them():
 
 
 @slow
-def test_torchaos_float8_experts_still_cannot_take_any_routing():
-    """They need each expert's rows in multiples of 16. When this fails, offer them."""
-    from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm as matmul
-
-    with pytest.raises(AssertionError, match="not yet supported"):
-        matmul(ones(64, 128), ones(4, 128, 128).mT, ones(4, dtype=torch.int32))
+@pytest.mark.parametrize(
+    ("names", "ranks", "waits"), [("compile", 1, 0), ("compile forced ep", 2, LAYERS)]
+)
+def test_float8_experts_run_torchaos_kernels_and_add_no_wait(names, ranks, waits, tmp_path):
+    run = train(tmp_path, f"moe tensorwise experts8 op {names}", ranks=ranks)
+    assert sum("grouped_mm" in each for each in run.names("float8 matmul")) == LAYERS * 6
+    assert not any("grouped_mm" in each for each in run.names("matmul"))
+    assert run.counts.waits == waits

@@ -185,3 +185,9 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
             )
     if config.float8.enable and config.float8.head and shape.dim % 16:
         yield f"float8.head needs model.dim = {shape.dim} to be a multiple of 16."
+    if config.float8.enable and config.float8.experts:
+        if not shape.n_experts:
+            yield needs_experts("float8.experts")
+        for key in ("dim", "expert_dim") if shape.n_experts else ():
+            if (width := getattr(shape, key)) % 16:
+                yield f"float8.experts needs model.{key} = {width} to be a multiple of 16."

@@ -84,6 +84,8 @@ class Float8(Section):
     """Find all weight scales for that gather in one all-reduce per step."""
     head: bool = False
     """Run the head's matmuls in float8 too, with tensorwise scales. Changes the numerics."""
+    experts: bool = False
+    """Run a mixture's experts in float8 too, with rowwise scales. On an H100 or a CPU."""
     emulate: bool = False
     """Multiply the float8 values in float32, as happens anyway on hardware without float8."""
     health_freq: NonNegativeInt = 0

@@ -192,7 +192,7 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
     **_each(
         "quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns",
-        (([], ""), "float8 is for linear layers, and experts stay in bfloat16"),
+        (([], ""), "use float8.enable with float8.experts"),
     ),
     **_each(
         "float8.scaling_type_input float8.scaling_type_weight float8.scaling_type_grad_output",

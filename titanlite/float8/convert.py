@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from titanlite.errors import ConfigError
 from titanlite.float8.casts import cast
+from titanlite.float8.experts import convert_experts
 from titanlite.float8.recipe import Recipe
 from titanlite.models import Decoder
+from titanlite.models.experts import Experts
 from titanlite.models.projection import Fuse
 
 
@@ -28,9 +31,16 @@ def apply_float8(model: Decoder, recipe: Recipe, device: torch.device, fuse: Fus
         emulate=recipe.emulated,
         enable_fsdp_float8_all_gather=recipe.gathers_weights,
     )
+    native = device.type == "cuda" and not recipe.emulated
+    if recipe.experts and native and torch.cuda.get_device_capability(device) != (9, 0):
+        raise ConfigError(
+            "float8.experts needs a GPU of compute capability 9.0, such as an H100. Turn it off."
+        )
     for name, layer in model.named_modules():
         if name in recipe.layers:
             shims.convert_in_place(layer, config)
+        elif name in recipe.experts and isinstance(layer, Experts):
+            convert_experts(layer, emulated=not native)
     if recipe.head and model.head is not None:
         model.head.projection = partial(Float8Projection, emulated=recipe.emulated)
 

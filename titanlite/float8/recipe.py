@@ -32,6 +32,7 @@ class Recipe:
     gathers_weights: bool  # FSDP gathers them in float8
     precomputes_scales: bool
     emulated: bool  # torchao multiplies in float32
+    experts: frozenset[str] = frozenset()  # the layers of experts that are converted
 
     @property
     def tensorwise(self) -> bool:
@@ -52,6 +53,7 @@ class Recipe:
             f"Float8 {self.name}: converted {len(self.layers)} of {len(self.reasons)} linear "
             f"layers: {kinds(None)}. "
             + (f"Not converted: {'; '.join(kept)}. " if kept else "")
+            + (f"Layers of experts, rowwise: {len(self.experts)}. " if self.experts else "")
             + ("The head is in float8 too." if self.head else "The head stays in high precision.")
         )
 
@@ -78,6 +80,7 @@ def resolve_recipe(
         tensor_degree,
         shards if gathers else None,
         head=settings.head,
+        experts=settings.experts,
         precomputes=gathers and settings.precompute_float8_dynamic_scale_for_fsdp,
         emulated=emulated or settings.emulate,
     )
@@ -92,6 +95,7 @@ def _resolve(
     shards: int | None,
     *,
     head: bool,
+    experts: bool,
     precomputes: bool,
     emulated: bool,
 ) -> Recipe:
@@ -111,6 +115,11 @@ def _resolve(
                 f"not divide the {rows} rows of {kind}. Turn it off, or change "
                 "parallelism.data_parallel_shard_degree."
             )
+    mixtures = {x.rpartition(".")[0] for x, each in inventory.weights.items() if each.role.experts}
+    unused -= {each for each in patterns if any(each in layer for layer in mixtures)}
+    converted = frozenset(x for x in mixtures if experts and not any(y in x for y in patterns))
+    if experts and mixtures and not converted:
+        problems.add("float8.experts is on, and float8.filter_fqns leaves out all. Change one.")
     for each in unused:
         problems.add(
             f'float8.filter_fqns has "{each}", which matches no layer. Remove it, or use part of a '
@@ -119,7 +128,7 @@ def _resolve(
         )
     if head and (named := set(filters) & set(HEAD_NAMES)):
         problems.add(f'float8.head is on, and float8.filter_fqns has "{named.pop()}". Remove one.')
-    if all(reasons.values()) and not head:
+    if all(reasons.values()) and not head and not converted:
         why = "; ".join(sorted({str(reason) for reason in reasons.values()}))
         problems.add(
             f"float8.enable would convert no layer ({why}). Change float8.filter_fqns, or turn "
@@ -127,7 +136,7 @@ def _resolve(
         )
     if problems:
         raise ConfigError(*sorted(problems))
-    return Recipe(name, reasons, head, shards is not None, precomputes, emulated)
+    return Recipe(name, reasons, head, shards is not None, precomputes, emulated, converted)
 
 
 def _why_not(weight: Weight, tensor_degree: int, judged_for: str | None) -> str | None:

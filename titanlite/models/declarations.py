@@ -27,6 +27,7 @@ from titanlite.models.layers import Linear
 
 # These are the keys of a row of metrics.jsonl, where extra losses are logged too.
 _TAKEN = ("step", "loss", "z_loss", "grad_norm", "lr", "tokens_seen", "tps", "tflops", "mfu")
+_TAKEN_BY_EXPERTS = (BALANCE_LOSS, "expert_load", "idle_experts")
 
 
 def model_inventory(settings: Model, shape: Shape) -> Inventory:
@@ -90,12 +91,13 @@ def _namesake_role(path: str, layer: nn.Module, shape: Shape) -> Role:
 
 
 def _extra_losses(model: Decoder) -> tuple[str, ...]:
-    names = {BALANCE_LOSS} if model.shape.n_experts else set()
+    names: set[str] = set()
+    sparse = model.shape.n_experts > 0
     for block in model.layers.values():
         declared = getattr(block, "extra_losses", ())  # a converter may have wrapped it
         names.update([declared] if isinstance(declared, str) else declared)
-    if taken := sorted(names.intersection(_TAKEN)):
+    if taken := sorted(names.intersection(_TAKEN + _TAKEN_BY_EXPERTS * sparse)):
         raise ConfigError(
             f'model.block has the extra loss "{taken[0]}", a metric\'s name. Rename it.'
         )
-    return tuple(sorted(names))
+    return tuple(sorted(names | {BALANCE_LOSS} if sparse else names))

@@ -144,15 +144,17 @@ class Decoder(nn.Module):
         for index, block in self.layers.items():
             x = block(x, context)
             x, losses = x if isinstance(x, tuple) else (x, {})
-            if context.balancing and LOAD not in losses:
+            # In a dense model, a user's own losses may have these names.
+            stock = {LOAD, BALANCE_LOSS} if context.balancing else set()
+            if not stock <= losses.keys():
                 _refuse_unbalanced(block)
             for name, values in losses.items() if torch.is_grad_enabled() else ():
-                if name == LOAD:
+                if name == LOAD and stock:
                     self.expert_loads[int(index)] = self.expert_loads.get(int(index), 0) + values
                     continue
-                _check_loss(block, name, values, len(x))
-                if weights is not None and name != BALANCE_LOSS:  # which has weighed itself
-                    values = values * weights
+                if name not in stock:  # the balancing loss has weighed itself
+                    _check_loss(block, name, values, len(x))
+                    values = values if weights is None else values * weights
                 total = values.float().sum()
                 self._record(name, total)
                 extra = total if extra is None else extra + total
@@ -195,7 +197,7 @@ def _refuse_unbalanced(block: nn.Module) -> None:
 
 
 def _check_loss(block: Any, name: str, values: Tensor, tokens: int) -> None:
-    if name != BALANCE_LOSS and name not in getattr(block, "extra_losses", ()):
+    if name not in getattr(block, "extra_losses", ()):
         raise ConfigError(f'model.block returned the loss "{name}". Add it to its extra_losses.')
     if values.shape != (tokens,):
         raise ConfigError(

@@ -113,7 +113,7 @@ def resolve_policy(
     if problems := [
         *_machine_problems(config, inventory, machine, dtype, conversations),
         *width_problems(shape, dtype),
-        *_expert_problems(shape, inventory, layout),
+        *_expert_problems(shape, inventory, layout, machine),
         *_model_problems(inventory, layout.tensor, layout.pipeline > 1),
     ]:
         raise ConfigError(*problems)
@@ -219,7 +219,14 @@ def _machine_problems(
         )
 
 
-def _expert_problems(shape: Shape, inventory: Inventory, layout: Layout) -> Iterator[str]:
+def _expert_problems(
+    shape: Shape, inventory: Inventory, layout: Layout, machine: Machine
+) -> Iterator[str]:
+    if machine.gpu and (own := shape.n_experts // layout.expert) > 1023:
+        yield (
+            f"A GPU's grouped matmul takes at most 1,023 experts, and a rank would run {own:,}. "
+            "Lower model.n_experts, or raise parallelism.expert_parallel_degree."
+        )
     if layout.expert > 1 and (obstacle := inventory.expert_parallel_obstacle):
         yield f"Expert parallelism cannot split {obstacle}."
     if layout.separates_experts(shape) and (release := torch_release()) < (2, 13):

@@ -4,6 +4,7 @@ torch's kernel takes float32, but the function that tells the compiler its resul
 And the compiler writes a gradient twice if one matmul reads it as it is and another transposed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,4 +45,16 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 
 grouped_mm.register_autograd(_backward, setup_context=_remember)
 
-GROUPED_MATMULS = {torch.ops.titanlite.grouped_mm.default}
+
+def float8_grouped_mm() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Return torchao's prototype of `grouped_mm` in float8. It needs Triton, and gives bfloat16."""
+    from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm as matmul
+
+    # torchao refuses to pad the runs of rows, so the caller has done that.
+    return lambda *operands: matmul(*operands, pad_token_groups_for_grouped_mm=False)
+
+
+GROUPED_MATMULS = {
+    torch.ops.titanlite.grouped_mm.default,
+    torch.ops.aten._scaled_grouped_mm.default,
+}
