@@ -228,6 +228,12 @@ TABLES = {
     "moe-30b-layers-short": _beside_dense(
         "4 layers of Qwen3 30B-A3B, 32,768 tokens a step", replace(_A3B, accumulation=1)
     ),
+    "moe-30b-layers-float8": Table(
+        "4 layers of Qwen3 30B-A3B, with attention in float8, and with the experts too",
+        {"attention": _float8(_A3B), "experts": _float8(_A3B).with_own_flags("--float8.experts")},
+        with_peer=False,
+        baseline="attention",
+    ),
     "qwen3-30b-a3b": Table(
         "Qwen3 30B-A3B on 8 GPUs, bf16, with balanced routing",
         {"fsdp": _A3B_WHOLE, "expert-parallel": replace(_A3B_WHOLE, expert_degree=8)},
@@ -256,4 +262,6 @@ MODELLED_BY_DEFAULT = [
     "fsdp-8b-float8",
     "llmq-float8:head",
     "llama3-8b-muon",
+    "moe-30b-layers",
+    "moe-30b-layers-short",
 ]

@@ -5,7 +5,8 @@ import torch
 from on_cuda import LAYERS, train
 from test_meter import metered, ones
 
-from titanlite.shims.grouped import grouped_mm
+from benchmarks.stand_in.counters import counting
+from titanlite.shims.grouped import float8_grouped_mm, grouped_mm
 
 slow = pytest.mark.slow
 
@@ -51,3 +52,13 @@ def test_float8_experts_run_torchaos_kernels_and_add_no_wait(names, ranks, waits
     assert sum("grouped_mm" in each for each in run.names("float8 matmul")) == LAYERS * 6
     assert not any("grouped_mm" in each for each in run.names("matmul"))
     assert run.counts.waits == waits
+
+
+@slow
+def test_a_new_number_of_rows_does_not_tune_torchaos_kernels_again():
+    multiply, stack = float8_grouped_mm(), ones(4, 128, 128).requires_grad_()
+    for rows in (256, 272):
+        with counting() as counts:
+            result = multiply(ones(rows, 128), stack.mT, ones(4, dtype=torch.int32))
+            result.backward(torch.ones_like(result))
+    assert counts.waits == 0

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.shims.patching import patch
+
 
 @torch.library.custom_op("titanlite::grouped_mm", mutates_args=())
 def grouped_mm(rows: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -49,7 +51,12 @@ grouped_mm.register_autograd(_backward, setup_context=_remember)
 def float8_grouped_mm() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Return torchao's prototype of `grouped_mm` in float8. It needs Triton, and gives bfloat16."""
     from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm as matmul
+    from torchao.prototype.moe_training.kernels import jagged_float8_scales
 
+    # This kernel would be tuned again for each new number of rows. Under expert parallelism that
+    # number changes with every batch, and tuning takes seconds.
+    tuner = jagged_float8_scales._triton_fp8_per_group_colwise_scales_dual_kernel
+    patch(tuner, "keys", ["N_GROUPS"])
     # torchao refuses to pad the runs of rows, so the caller has done that.
     return lambda *operands: matmul(*operands, pad_token_groups_for_grouped_mm=False)
 
