@@ -13,6 +13,7 @@ from harness import ROOT, TINY, metrics, titanlite
 
 PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STUDY = ROOT / "docs/study.md"
 TP = "--training.tensor_parallel_degree 2 --training.compile"
 ASYNC = "--experimental.enable_async_tensor_parallel"
 VALIDATION = "--validation.enable --validation.freq 2 --validation.samples 7"
@@ -118,18 +119,40 @@ def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     assert "shard 2" in done.stdout and list(metrics(tmp_path / "outputs")) == [1, 2]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [str(each.relative_to(ROOT)) for each in PAGES if "```sh" in each.read_text()]
-)
-def test_the_commands_in_the_docs(page, tmp_path):
-    """Each page's `sh` blocks run in order, from a stand-in for the repository's root."""
+def run_page(page, tmp_path):
+    """Run a page's `sh` blocks in order, from a stand-in for the repository's root."""
     for each in ROOT.iterdir():
         if each.name != "outputs":
             (tmp_path / each.name).symlink_to(each)
     script = "\n".join(re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M))
     script = script.replace("./scripts/test.sh", ":")  # which is running
-    titanlite(program=["bash", "-euo", "pipefail", "-c", script], env=PATH, cwd=tmp_path)
+    return titanlite(program=["bash", "-euo", "pipefail", "-c", script], env=PATH, cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [str(it.relative_to(ROOT)) for it in PAGES if "```sh" in it.read_text() and it != STUDY],
+)
+def test_the_commands_in_the_docs(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_study_prints_what_its_tutorial_shows(tmp_path):
+    """Another release of Python has other sources, so the losses may differ a little."""
+
+    def losses(text):
+        lines = re.findall(r"^  val_loss\S*((?: +[\d.]+)+)$", text, re.M)
+        return [list(map(float, each.split())) for each in lines]
+
+    printed, shown = losses(run_page(STUDY, tmp_path).stdout), losses(STUDY.read_text())
+    assert len(shown) == 6
+    for real, stated in zip(printed, shown, strict=True):
+        assert real == pytest.approx(stated, rel=0.03)
+    (slow, chosen, fast), (python, cpp) = printed[0], printed[-2:]
+    assert chosen < min(slow, fast) and python[0] < python[1] and cpp[1] < cpp[0]
+    assert (tmp_path / "outputs/study/study.png").exists()
 
 
 @pytest.mark.slow

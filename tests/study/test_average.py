@@ -3,7 +3,10 @@
 # ruff: noqa: F811
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -11,19 +14,22 @@ import torch
 from harness import ROOT, metrics, token_file, words
 from s3_server import s3  # noqa: F401
 from safetensors.torch import load_file
-from study_runs import flags, train
+from study_runs import branch, flags, train
 from torch.distributed import checkpoint as dcp
 
 import titanlite
 from titanlite.checkpoint.location import locate
 from titanlite.checkpoint.store import find_checkpoint
 from titanlite.cli import average as command
-from titanlite.cli import evaluate, export, generate
+from titanlite.cli import compare, evaluate, export, generate
 from titanlite.config import load_config
 from titanlite.errors import ConfigError
 from titanlite.parallel.spawn import run_ranks
 from titanlite.study import average as writing
 from titanlite.study import mean
+
+MIXTURE = "--model.name qwen3 --model.n_experts 4 --model.experts_per_token 2 --model.expert_dim 16"
+AFRESH = "--checkpoint.exclude_from_loading optimizer"
 
 
 def average(*arguments):
@@ -98,7 +104,7 @@ def in_layouts(folder, model, layouts):
             ],
         ),
         pytest.param(
-            "--model.name qwen3 --model.n_experts 4 --model.experts_per_token 2 --model.expert_dim 16",
+            MIXTURE,
             ["", "--parallelism.expert_parallel_degree 2"],
             marks=pytest.mark.slow,
         ),
@@ -159,6 +165,50 @@ def test_an_export_keeps_what_the_first_model_brought(tmp_path):
     assert any(b"{{ messages }}" in each for each in ours.values())
 
 
+def test_a_fine_tune_keeps_its_template_when_averaged_with_its_base(tmp_path, log):
+    """The base has counted more tokens, but the fine-tune has seen those and its own."""
+    base = train(tmp_path / "base", "--model.tokenizer_path bytes --training.steps 2")
+    template = (ROOT / "examples/chatml.jinja").read_text()
+    for name, text in (("tuned", template), ("other", template.replace("im_start", "turn"))):
+        (tmp_path / f"{name}.jinja").write_text(text)
+        job = "--training.dataset", ROOT / "examples/lighthouse.jsonl", "--validation.no-enable"
+        job += "--data.chat_template", tmp_path / f"{name}.jinja", "--training.seq_len 256"
+        job += ("--training.steps 1 --training.global_batch_size 1",)
+        train(tmp_path / name, *job, "--checkpoint.initial_load_path", base)
+    average(base, tmp_path / "tuned", "--out", tmp_path / "mean")
+    export.main(words(tmp_path / "mean", tmp_path / "hf"))
+    assert (tmp_path / "hf/chat_template.jinja").read_text() == template
+    assert "is not kept" not in log.text
+    average(tmp_path / "tuned", tmp_path / "other", "--out", tmp_path / "both")
+    assert f"The chat template of {step(tmp_path / 'other', 1)} is not kept" in log.text
+
+
+def test_a_mixture_of_experts_is_exported_and_continued(tmp_path, small_pieces):
+    run = train(tmp_path / "run", MIXTURE, "--training.steps 4")
+    average(run, "--last 2 --out", out := tmp_path / "mean")
+    exported = []
+    for number, source in enumerate((out, step(run, 2), step(run, 4))):
+        export.main(words(source, tmp_path / f"hf-{number}", "--dtype float32"))
+        exported.append(load_file(tmp_path / f"hf-{number}/model.safetensors"))
+    ours, first, second = exported
+    assert any("experts.3" in name for name in ours)
+    torch.testing.assert_close(ours, {name: (first[name] + second[name]) / 2 for name in first})
+    on = branch(tmp_path / "on", out, MIXTURE, AFRESH, "--training.steps 5 --optimizer.lr 0")
+    torch.testing.assert_close(weights_of(step(on, 5)), weights_of(out), rtol=0, atol=0)
+
+
+def test_a_mean_that_takes_its_files_from_format_1(tmp_path):
+    old = ROOT / "tests/checkpoint/format_1/step-2"
+    job = words("--job.config_file", old / "config.toml", "--training.dataset", old.parent / "tokens.npy")
+    titanlite.train(load_config(words(*job, "--training.steps 1 --job.dump_folder", tmp_path / "new")))
+    average(tmp_path / "new", old, "--out", out := tmp_path / "mean")
+    export.main(words(out, tmp_path / "hf"))
+    job += words(AFRESH, "--checkpoint.no-initial_load_model_only --checkpoint.initial_load_path", out)
+    job += words("--training.steps 3 --optimizer.lr 0 --job.dump_folder", tmp_path / "on")
+    titanlite.train(load_config(job))
+    assert_is_mean(step(tmp_path / "on", 3), old, step(tmp_path / "new", 1))
+
+
 def test_a_checkpoint_of_format_1_with_one_of_its_branch(tmp_path):
     old = ROOT / "tests/checkpoint/format_1/step-2"
     job = words("--job.config_file", old / "config.toml", "--job.dump_folder", tmp_path / "new")
@@ -185,7 +235,7 @@ def test_a_scalar_of_format_1_has_no_dimension():
     assert piece.tolist() == [1.5]
 
 
-def test_from_a_bucket_into_a_bucket(s3, trunk, tmp_path):
+def test_from_a_bucket_into_a_bucket(s3, trunk, tmp_path, capsys):
     for number in (4, 6):
         for file in locate(step(trunk, number)).files():
             (locate(f"{s3.url}/run/step-{number}") / file).write(
@@ -201,6 +251,10 @@ def test_from_a_bucket_into_a_bucket(s3, trunk, tmp_path):
     assert_is_mean(tmp_path / "mean", step(trunk, 4), step(trunk, 6))
     with pytest.raises(ConfigError, match="not an empty folder"):
         average(arguments)
+    on = branch(tmp_path / "on", f"{s3.url}/mean", AFRESH, "--training.steps 7 --optimizer.lr 0")
+    assert_is_mean(step(on, 7), step(trunk, 4), step(trunk, 6))
+    compare.main(words(f"{s3.url}/run {s3.url}/mean", on))
+    assert re.search(r"^tokens +192 +192 +224$", capsys.readouterr().out, re.M)
 
 
 @pytest.mark.parametrize(
@@ -262,3 +316,12 @@ def test_damage_or_an_interruption_leaves_nothing(trunk, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         average(trunk, "--last 2 --out", tmp_path / "mean")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["copy"]
+
+
+@pytest.mark.slow
+def test_memory_follows_neither_the_model_nor_the_number_of_checkpoints():
+    command = [sys.executable, ROOT / "scripts/benchmark_average.py"]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    print(printed)
+    first, *others = map(int, re.findall(r"grew by (\d+)", printed))
+    assert len(others) == 2 and max(others) < 1.25 * first

@@ -192,6 +192,7 @@ def test_a_run_of_the_first_release(tmp_path, compare):
     assert "settings are unknown" in compare(old)[None]
 
 
+@pytest.mark.slow
 def test_branches_of_earlier_releases_are_followed_by_their_paths(tmp_path, monkeypatch, compare):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study").mkdir()
@@ -223,6 +224,27 @@ def test_the_plot_draws_each_run_from_its_parents_last_point(family):
     assert [each.get_text() for each in figure.legends[0].texts] == ["earlier history", "child"]
 
 
+def test_a_short_branch_of_a_long_run_gets_half_of_the_plot(tmp_path):
+    trunk = train(tmp_path / "trunk", "--training.steps 24 --checkpoint.interval 24 --validation.no-enable")
+    child = branch(tmp_path / "child", trunk, "--training.steps 26")
+    for runs, first, title in (([child], 22, "tokens (the beginning is cut off)"), ([trunk, child], 1, "tokens")):
+        (panel,) = draw(gather(list(map(str, runs))), ["loss"], "tokens").axes
+        assert (panel.lines[0].get_xdata()[0], panel.get_xlabel()) == (32 * first, title)
+
+
+def test_single_layers_metrics_are_shown_on_request(tmp_path, compare):
+    rows = tmp_path / "metrics.jsonl"
+    rows.write_text(json.dumps({"step": 1, "expert_load": 2, "expert_load/0": 1.5}))
+    assert "expert_load/0" not in (table := compare(rows)) and table["expert_load"] == ["2"]
+    assert compare(rows, "--metric expert_load/*")["expert_load/0"] == ["1.5"]
+
+
+def test_a_branch_whose_parent_is_named_nowhere(copy, compare):
+    """An earlier release began it, and its last launch left checkpoint.initial_load_path out."""
+    (copy / "trunk/lineage.json").write_text('{"format": 1, "ancestors": null, "failure": null}')
+    assert "no earlier history is shown" in compare(copy / "trunk")[None]
+
+
 def test_bad_arguments(copy, compare):
     run = copy / "trunk"
     (copy / "child/lineage.json").write_text("{")
@@ -243,8 +265,18 @@ def test_bad_arguments(copy, compare):
             compare(*arguments)
 
 
-def test_it_needs_no_torch(family, tmp_path):
-    program = "import sys, titanlite.cli as cli; cli.main(); assert 'torch' not in sys.modules"
+IMPORTS = """
+import sys, titanlite.cli as cli
+cli.main(sys.argv[1:3])
+cli.main(["plan"])
+assert "matplotlib" not in sys.modules
+cli.main()
+assert "torch" not in sys.modules
+"""
+
+
+def test_it_needs_no_torch_and_only_a_plot_needs_matplotlib(family, tmp_path):
     arguments = "compare", family / "child", "--plot", tmp_path / "new/plot.PNG"
-    assert "val_loss" in titanlite(*arguments, program=(sys.executable, "-c", program)).stdout
+    options = {"program": (sys.executable, "-c", IMPORTS), "env": {"MPLBACKEND": "a notebook's"}}
+    assert "val_loss" in titanlite(*arguments, **options).stdout
     assert (tmp_path / "new/plot.PNG").read_bytes().startswith(b"\x89PNG")

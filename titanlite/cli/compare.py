@@ -30,7 +30,7 @@ def main(argv: list[str]) -> None:
         action="append",
         default=[],
         help="show only this metric; it may be a pattern such as 'task/*', and may be repeated "
-        "(default: all in the table, and the training and validation loss in the plot)",
+        "(default: the whole model's in the table, and loss and val_loss in the plot)",
     )
     options = parser.parse_intermixed_args(argv)
     if options.x and options.plot is None:
@@ -46,6 +46,7 @@ def main(argv: list[str]) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
     print(render(entries, metrics, width), flush=True)
     if options.plot is not None:
+        os.environ["MPLBACKEND"] = "agg"  # a notebook's commands inherit one that may be missing
         from titanlite.study.plot import write_plot
 
         losses = [each for each in metrics if each in ("loss", "val_loss")] or metrics[:1]

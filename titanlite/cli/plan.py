@@ -8,8 +8,9 @@ import dataclasses
 import json
 
 from titanlite.cli import command_parser, with_masking, with_model
-from titanlite.config import load_config
+from titanlite.config import Config, load_config
 from titanlite.config.devices import DEVICES, parse_device
+from titanlite.config.length import with_steps
 from titanlite.config.roles import stock_inventory
 from titanlite.errors import ConfigError
 from titanlite.log import logger
@@ -35,6 +36,20 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return parser.parse_known_args(argv)
 
 
+def _as_branch(config: Config) -> tuple[Config, int]:
+    """Return the config with a branch's batch and last step, and the step that it starts after."""
+    if config.checkpoint.initial_load_model_only:
+        return config, 0
+    from titanlite.run.branching import open_parent
+
+    parent = open_parent(config)
+    assert parent is not None
+    if (batch := config.training.global_batch_size) == -1:
+        batch = parent.state["global_batch"]
+    config = with_steps(config, batch, parent.step, parent.state["tokens_seen"])
+    return config.replace({"training.global_batch_size": batch}), parent.step
+
+
 def main(argv: list[str]) -> None:
     options, flags = _parse(argv)
     if not 1 <= (size := options.world_size) <= MOST_RANKS:
@@ -43,6 +58,7 @@ def main(argv: list[str]) -> None:
         )
     device = parse_device(options.device)
     config, shape = with_model(with_masking(load_config(flags))[0])
+    config, parent_steps = _as_branch(config)
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     inventory = stock_inventory(shape)
@@ -64,7 +80,7 @@ def main(argv: list[str]) -> None:
             raise
         logger.warning("%s\nThe figures below are for the search's first answer.", error)
         work = candidates[0].work
-    plan = make_plan(work, device)
+    plan = make_plan(work, device, parent_steps)
     if options.search:
         plan["candidates"] = [candidate_facts(each) for each in candidates]
         if not any(each.fits for each in candidates):

@@ -32,8 +32,10 @@ def advise_float8(work: Workload, device: Device) -> Advice:
     if work.recipe:
         compiled: Changes = {"compile.enable": True}
         gain = _tps(work, device, compiled) / _tps(work, device, PLAIN)
-        advised = work.recipe if gain >= WORTHWHILE else None
-        return Advice(advised, {work.recipe: gain}, as_flags(work.config, compiled), work.recipe)
+        if gain < WORTHWHILE:
+            return Advice(None, {work.recipe: gain}, [], work.recipe)
+        flags = as_flags(work.config, compiled)
+        return Advice(work.recipe, {work.recipe: gain}, flags, work.recipe)
     filters = sorted({*work.config.float8.filter_fqns, AUTO_FILTER})
     speedups: dict[str, float] = {}
     settings: dict[str, Changes] = {}

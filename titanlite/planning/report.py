@@ -27,9 +27,13 @@ Plan = dict[str, Any]
 LABELS = {"buffers": "gathered weights and buffers"}
 
 
-def make_plan(work: Workload, device: Device) -> Plan:
-    """Return the facts of a plan, under the keys that docs/planning.md lists."""
+def make_plan(work: Workload, device: Device, parent_steps: int = 0) -> Plan:
+    """Return the facts of a plan, under the keys that docs/planning.md lists.
+
+    A branch starts after `parent_steps`, which have been paid for already.
+    """
     training, inventory = work.config.training, work.policy.inventory
+    steps = training.steps - parent_steps
     ranks, speed = estimate_ranks(work), estimate_speed(work, device)
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].total)
     counts = count_model(inventory, work.shape, training.seq_len)
@@ -46,9 +50,10 @@ def make_plan(work: Workload, device: Device) -> Plan:
         "sent_bytes_per_step": {axis: round(each.sent) for axis, each in speed.traffic.items()},
         "tps": speed.tps,
         "mfu": speed.mfu,
-        "days": training.steps * speed.seconds / 86400,
-        "tokens": training.steps * work.layout.global_batch * training.seq_len,
-        "gpu_hours": training.steps * speed.seconds / 3600 * work.layout.world_size,
+        "steps": steps,
+        "days": steps * speed.seconds / 86400,
+        "tokens": steps * work.layout.global_batch * training.seq_len,
+        "gpu_hours": steps * speed.seconds / 3600 * work.layout.world_size,
         "checkpoint_bytes": checkpoint_bytes(work),
         "float8": advise_float8(work, device)._asdict(),
         "device": {key: getattr(device, key) for key in FIGURES},
@@ -75,7 +80,7 @@ def render(plan: Plan, work: Workload) -> str:
         "",
         *_memory_lines(plan),
         "",
-        *_speed_lines(plan, config.training.steps),
+        *_speed_lines(plan),
         *_routing_lines(work),
         *_float8_lines(plan),
         "",
@@ -118,13 +123,13 @@ def _is_tight(plan: Plan, needed_gib: float) -> bool:
     return needed_gib > plan["usable_gib"] * (1 - MARGIN)
 
 
-def _speed_lines(plan: Plan, steps: int) -> list[str]:
+def _speed_lines(plan: Plan) -> list[str]:
     device, axes = plan["device"], plan["sent_bytes_per_step"]
     sent = ", ".join(f"{axis} {size / GIB:,.2f} GiB" for axis, size in axes.items() if size)
     return [
         f"Sent per GPU and step: {sent or 'nothing'}.",
         f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
-        f"{plan['days']:,.2f} days for {steps:,} steps.",
+        f"{plan['days']:,.2f} days for {plan['steps']:,} steps.",
         "Such estimates ran 7 to 27% above the speeds of published runs, so allow for more time.",
         f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
         f"{ATTENTION * device['sustained']:.0%} in attention; "
@@ -147,13 +152,15 @@ def _cost_lines(plan: Plan, config: Config) -> list[str]:
     """Say what the whole run takes: its tokens, its GPU-hours and its room on disk."""
     tokens, size, settings = plan["tokens"], plan["checkpoint_bytes"], config.checkpoint
     stored = f"A checkpoint takes {_bytes(size)}"
-    saves = math.ceil(config.training.steps / settings.interval)
+    parent_steps = config.training.steps - plan["steps"]
+    saves = math.ceil(config.training.steps / settings.interval) - parent_steps // settings.interval
     if not settings.saves:
         stored += ", but this job saves none"
     elif (kept := min(saves, settings.keep_latest_k or saves)) > 1:
         stored += f", and the {kept:,} that are kept take {_bytes(kept * size)}"
+    scope = f"After the parent's {parent_steps:,} steps" if parent_steps else "In all"
     return [
-        f"In all: {tokens:,} tokens ({tokens / plan['parameters']:,.1f} per parameter), "
+        f"{scope}: {tokens:,} tokens ({tokens / plan['parameters']:,.1f} per parameter), "
         f"in an estimated {plan['gpu_hours']:,.1f} GPU-hours.",
         f"{stored}.",
     ]

@@ -1,27 +1,35 @@
-"""Tells the user what a run takes over when it starts from another run's checkpoint.
+"""Opens the checkpoint that a run branches from, and tells the user what the run takes over.
 
 A branch takes the optimizer, the data position and the step too, and counts on from that step.
 Both that and the default, which takes the weights alone, are easily mistaken for the other.
 """
 
 from titanlite.checkpoint.format import Saved
+from titanlite.checkpoint.store import find_checkpoint
 from titanlite.config import Config
 from titanlite.errors import ConfigError
 from titanlite.log import logger
 from titanlite.optim import learning_rate
 
 
-def refuse_earlier_end(parent: Saved, requested: Config, last_step: int) -> None:
-    """Refuse a branch that ends before it begins. Its length was given without the parent's."""
-    if last_step >= parent.step:
-        return
-    key, asked, done = "steps", last_step, parent.step
-    if requested.training.tokens:
-        key, asked, done = "tokens", requested.training.tokens, parent.state["tokens_seen"]
-    raise ConfigError(
-        f"training.{key} = {asked} is less than the {done:,} {key} of {parent.path}, and a branch "
-        f"counts on from there. To train {asked:,} more, use {done + asked}."
-    )
+def open_parent(config: Config) -> Saved | None:
+    """Return the checkpoint that the config branches from, or None if it is no branch."""
+    source = config.checkpoint.initial_load_path
+    if not source or config.checkpoint.initial_load_model_only:
+        return None
+    if (parent := find_checkpoint(source)) is None:
+        raise ConfigError(
+            f"{source} has only weights. Set checkpoint.initial_load_model_only = true."
+        )
+    key, asked, done = "steps", config.training.steps, parent.step
+    if config.training.tokens:
+        key, asked, done = "tokens", config.training.tokens, parent.state["tokens_seen"]
+    if asked < done:  # the length was given without the parent's
+        raise ConfigError(
+            f"training.{key} = {asked} is less than the {done:,} {key} of {parent.path}, and a "
+            f"branch counts on from there. To train {asked:,} more, use {done + asked}."
+        )
+    return parent
 
 
 def report_branch(parent: Saved, config: Config) -> None:

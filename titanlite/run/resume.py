@@ -52,13 +52,10 @@ class StartingPoint:
         else:
             self.config, self.shape = config, model_shape(config.model)
         self.requested = self.config  # it keeps training.tokens, which `count_steps` replaces
-        source = settings.initial_load_path
         if settings.load_step >= 0:
             self._go_back(settings.load_step)
-        elif source and not self.resumed and not settings.initial_load_model_only:
-            self.saved = store.find_checkpoint(source)
-            if self.saved is None:
-                raise _only_weights(redact(source))
+        elif not self.resumed:
+            self.saved = branching.open_parent(config)
         if self.saved:
             self._refuse_another_run(self.saved)
         if settings.last_save_in_hf:
@@ -74,8 +71,6 @@ class StartingPoint:
         before, self.config = self.config, with_steps(self.requested, global_batch, *done)
         if self.config != before:
             logger.info("%s", describe_budget(self.requested, global_batch, *done))
-        if self.saved and not self.resumed:
-            branching.refuse_earlier_end(self.saved, self.requested, self.config.training.steps)
 
     def course(self, global_batch: int) -> str:
         """Return a digest that is equal for launches that train the same steps, in any layout."""
@@ -276,10 +271,6 @@ def _own_checkpoints(config: Config) -> Iterator[Saved]:
 def _spelling(source: str | None) -> str | None:
     """Return one form for the ways to write a path, such as ./base/ and base."""
     return source and os.path.normpath(os.path.expanduser(redact(source)))
-
-
-def _only_weights(source: object) -> ConfigError:
-    return ConfigError(f"{source} has only weights. Set checkpoint.initial_load_model_only = true.")
 
 
 def _whole_model(engine: Engine) -> tuple[set[str], matching.Sizes]:

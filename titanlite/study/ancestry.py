@@ -14,7 +14,8 @@ from pathlib import Path
 from titanlite.errors import ConfigError
 from titanlite.metrics.lineage import Ancestor
 from titanlite.storage import is_url
-from titanlite.study.runs import Run, parse_rows, read_run
+from titanlite.study.curves import Stretch
+from titanlite.study.runs import Run, read_run
 
 _STEP_FOLDER = re.compile(r"(?:step|weights)-([0-9]+)")
 
@@ -36,22 +37,29 @@ def ancestors_of(run: Run, visited: frozenset[str] = frozenset()) -> list[Ancest
     return [*ancestors_of(found, visited | {oldest.path}), *listed]
 
 
-def compared_run(ancestor: Ancestor, runs: Sequence[Run]) -> Run | None:
+def compared_run(ancestor: Stretch, runs: Sequence[Run]) -> Run | None:
     """Return the run that the ancestor is a checkpoint of. Its rows tell, wherever it now lies."""
-    # The rows hold timings, so no other run has the same. As text, NaN equals NaN.
-    rows = parse_rows(ancestor.rows)[0]
-    same = (each for each in runs if rows and repr(each.rows[: len(rows)]) == repr(rows))
-    return next(same, None)
+    if not (rows := ancestor.rows):
+        return None
+    # The rows hold timings, so no other run has the same at both ends. As text, NaN equals NaN.
+    last = len(rows) - 1
+    ends = repr(rows[:1] + rows[last:])
+    return next((it for it in runs if repr(it.rows[:1] + it.rows[last : last + 1]) == ends), None)
 
 
-def origin_notes(run: Run, ancestors: Sequence[Ancestor], runs: Sequence[Run]) -> list[str]:
+def origin_notes(run: Run, ancestors: Sequence[Stretch], runs: Sequence[Run]) -> list[str]:
     """Say what the run started from, and which ancestors are no longer where they were."""
     notes, is_parent = [], True
     if averaged := run.state.get("averaged"):
-        notes.append(f"is the mean of {', '.join(averaged)}. titanlite evaluate gives its metrics")
+        notes.append(
+            f"is the mean of {', '.join(averaged)}. Its settings, tokens and time are those of "
+            "one of them, and titanlite evaluate gives its metrics"
+        )
         is_parent = False
-    for each in reversed(ancestors):
-        among, gone = compared_run(each, runs), not (is_url(each.path) or os.path.exists(each.path))
+    for stretch in reversed(ancestors):
+        each, among = stretch.ancestor, compared_run(stretch, runs)
+        assert each is not None
+        gone = not (is_url(each.path) or os.path.exists(each.path))
         what = f"{among.name if among else each.path} at step {each.step:,}"
         if each.averaged:
             what = f"the average {each.path}, whose history is that of its latest checkpoint"
@@ -65,16 +73,16 @@ def origin_notes(run: Run, ancestors: Sequence[Ancestor], runs: Sequence[Run]) -
         elif each.rows is None or (gone and not among):
             notes.append(f"descends from {what}")
         is_parent = False
-    if run.lineage.ancestors is None and not ancestors and run.settings:
-        source = run.settings["checkpoint.initial_load_path"]
+    if run.lineage.ancestors is None and not ancestors:
+        source = (run.settings or {}).get("checkpoint.initial_load_path") or "another model"
         notes.append(f"started from {source}, at no recorded step, so no earlier history is shown")
     return notes
 
 
 def _from_settings(run: Run) -> list[Ancestor]:
     """Work out the parent of a run that recorded none, if its step can be told."""
-    assert run.settings is not None
-    source = run.settings["checkpoint.initial_load_path"]
+    if not run.settings or not (source := run.settings["checkpoint.initial_load_path"]):
+        return []  # a later launch has left the key out
     continued = not run.settings["checkpoint.initial_load_model_only"]
     first = next((row for row in run.rows if row.get("tokens_seen", 0) > 0 < row["step"]), None)
     if not is_url(source):

@@ -2,7 +2,7 @@
 
 The result has weights and no optimizer state, as a run's weights-N has. All else comes from the
 checkpoint that has seen the most tokens: the config, the step, the data position, the tokenizer,
-and what an export gives back of the Hugging Face model that the run began from.
+the chat template, and what an export gives back of the Hugging Face model that the run began from.
 """
 
 import contextlib
@@ -18,7 +18,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from titanlite.checkpoint.format import MANIFEST, SHARD_SUFFIX, Saved, seal
 from titanlite.checkpoint.location import LocalPath, Location
+from titanlite.data.chat_template import Templates, templates_in
 from titanlite.errors import ConfigError, RunError, show
+from titanlite.huggingface.chat import taught_templates
 from titanlite.huggingface.output_folder import output_folder
 from titanlite.log import logger
 from titanlite.metrics.history import History
@@ -36,7 +38,15 @@ def average(sources: Sequence[Saved], out: Location) -> None:
     _refuse_duplicates(sources)
     if problems := [each for other in sources[1:] if (each := _mismatch(sources[0], other))]:
         raise ConfigError(*problems)
-    latest = max(sources, key=lambda each: each.state["tokens_seen"])
+    latest = max(sources, key=_all_tokens)
+    for other in sources:
+        if (templates := _templates(other)) and templates != _templates(latest):
+            logger.warning(
+                "The chat template of %s is not kept, since the mean takes that of %s. To give it "
+                "another, set data.chat_template in a run that starts from it.",
+                other.path,
+                latest.path,
+            )
     likeness = Likeness(len(sources))
     with _new_folder(out) as folder:
         listed = "".join(f"\n  {each.path}" for each in sources)
@@ -51,6 +61,18 @@ def average(sources: Sequence[Saved], out: Location) -> None:
             likeness.cosine,
         )
     logger.info("Wrote the mean to %s, with the settings and the step of %s.", out, latest.path)
+
+
+def _all_tokens(saved: Saved) -> int:
+    """Count the tokens that the weights have seen. A fine-tuning run's own count starts at 0."""
+    line = Lineage.of_child(saved, continued=False).ancestors or []
+    return sum(each.tokens_seen for each in line if not each.continued)
+
+
+def _templates(saved: Saved) -> Templates:
+    source = saved.files("source")
+    brought = templates_in(saved.files("tokenizer")) or templates_in(source)
+    return taught_templates(source, str(saved.path)) or brought
 
 
 def _refuse_duplicates(sources: Sequence[Saved]) -> None:

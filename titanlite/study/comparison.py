@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from titanlite.errors import ConfigError, did_you_mean
+from titanlite.metrics.experts import BY_LAYER
 from titanlite.storage import is_url
 from titanlite.study.ancestry import ancestors_of, origin_notes
 from titanlite.study.curves import Stretch, stretches
@@ -49,14 +50,14 @@ def gather(names: Sequence[str]) -> list[Entry]:
         run.name = name
     entries = []
     for run in runs:
-        ancestors = ancestors_of(run)
-        run.notes += origin_notes(run, ancestors, runs)
-        entries.append(Entry(run, stretches(run, ancestors)))
+        entry = Entry(run, stretches(run, ancestors_of(run)))
+        run.notes += origin_notes(run, entry.stretches[:-1], runs)
+        entries.append(entry)
     return entries
 
 
 def metric_names(entries: Sequence[Entry], patterns: Sequence[str] = ()) -> list[str]:
-    """Return the metrics that the patterns match, or without patterns, all that the runs have."""
+    """Return the metrics that the patterns match, or without patterns, the whole model's."""
     rows = [row for each in entries for row in each.run.rows]
     logged = dict.fromkeys(name for row in rows for name in row if name not in _PLACES)
     if not any(math.isfinite(row.get("mfu", math.nan)) for row in rows):
@@ -72,7 +73,7 @@ def metric_names(entries: Sequence[Entry], patterns: Sequence[str] = ()) -> list
                 f"have {', '.join(names[:40]) or 'none'}{' and more' if names[40:] else ''}."
             )
         chosen += matched
-    return list(dict.fromkeys(chosen)) or names
+    return list(dict.fromkeys(chosen)) or [each for each in names if not each.startswith(BY_LAYER)]
 
 
 def _rank(name: str) -> int:

@@ -47,31 +47,33 @@ def stretches(run: Run, ancestors: Sequence[Ancestor]) -> list[Stretch]:
     for each in ancestors:
         rows, clock = parse_rows(each.rows)[0], parse_clock(each.clock)
         end = {"step": float(each.step), "tokens_seen": float(each.tokens_seen)}
-        found.append(_stretch([*rows, end], clock, start, before, each.step, run.devices))
+        found.append(_stretch(rows, [end], clock, start, before, each.step, run.devices))
         found[-1].ancestor = each
         before = {axis: found[-1].end(axis) for axis in AXES}
         start = (each.step, each.tokens_seen) if each.continued else (0, 0)
     last = max(run.last_step, start[0])
     saved = [run.state] if run.state and run.state["step"] <= last else []
     ends = [{key: float(each[key]) for key in ("step", "tokens_seen")} for each in saved]
-    found.append(_stretch(run.rows + ends, run.clock, start, before, last, run.devices))
+    found.append(_stretch(run.rows, ends, run.clock, start, before, last, run.devices))
     return found
 
 
 def _stretch(
     rows: list[Row],
+    ends: list[Row],
     clock: list[Row],
     start: tuple[int, int],
     before: dict[str, float],
     last_step: int,
     devices: int,
 ) -> Stretch:
-    """`start` is the step and the count of tokens from which these rows go on.
+    """Place rows that go on from `start`, which is a step and a count of tokens.
 
-    `devices` is assumed for the steps that no clock has timed.
+    `ends` has that count for a saved step, which may have no row. `devices` is assumed for the
+    steps that no clock has timed.
     """
     first_step, first_tokens = start
-    counts = {row["step"]: row["tokens_seen"] for row in rows if row.get("tokens_seen", 0) > 0}
+    counts = {it["step"]: it["tokens_seen"] for it in rows + ends if it.get("tokens_seen", 0) > 0}
     known = {first_step: 0.0} | {s: n - first_tokens for s, n in counts.items() if s > first_step}
     tokens = _extended(known, last_step)
     # Releases without a clock logged tokens per second and device, which give device-seconds.

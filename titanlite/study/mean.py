@@ -62,7 +62,8 @@ def mean_pieces(
 
 def _add(total: Tensor, first_row: int, saved: Saved, name: str) -> float:
     """Add a checkpoint's values to the band from `first_row` on, and return their squared norm."""
-    squares, rows = 0.0, piece_rows(total.shape)
+    # Only a few rows at a time are widened to float64, so that the copies stay small.
+    squares, rows = 0.0, max(1, piece_rows(total.shape) // 32)
     for stored in _stored_pieces(saved, name):
         own, *others = _box(stored)
         low, high = max(own.start, first_row), min(own.stop, first_row + len(total))
@@ -71,7 +72,7 @@ def _add(total: Tensor, first_row: int, saved: Saved, name: str) -> float:
         piece = torch.atleast_1d(saved.piece(name, stored.offsets))
         targets = total[low - first_row : high - first_row, *others].split(rows)
         values = piece[low - own.start : high - own.start].split(rows)
-        for target, each in zip(targets, values, strict=True):  # a whole float64 copy is too large
+        for target, each in zip(targets, values, strict=True):
             target += (wide := each.double())
             squares += torch.linalg.vector_norm(wide).item() ** 2
         del piece, values, each  # before the next one is read

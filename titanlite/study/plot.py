@@ -1,5 +1,6 @@
 """Draws a comparison: a panel for each metric, a colour for each run, and ancestors in grey."""
 
+import bisect
 import io
 import math
 from collections.abc import Sequence
@@ -49,10 +50,11 @@ def draw(entries: Sequence[Entry], metrics: Sequence[str], axis: str) -> Figure:
     size = (max(7.5, 4.6 * columns), 3.8 * rows + 0.25 * legend_rows)
     figure = Figure(figsize=size, layout="constrained")
     legend: dict[str, Any] = {}
+    left = _left_edge(entries, axis)
     for number, metric in enumerate(metrics, 1):
         panel = figure.add_subplot(rows, columns, number)
-        legend |= _draw_panel(panel, entries, metric, axis, unit)
-        panel.set(title=metric, xlabel=title)
+        legend |= _draw_panel(panel, entries, metric, axis, unit, left)
+        panel.set(title=metric, xlabel=f"{title} (the beginning is cut off)" if left else title)
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
         if axis in ("steps", "tokens"):
@@ -72,8 +74,16 @@ def _scale(entries: Sequence[Entry], axis: str) -> tuple[float, str]:
     return unit, f"training time, in {'device-' * (axis == 'device_seconds')}{name}"
 
 
+def _left_edge(entries: Sequence[Entry], axis: str) -> float:
+    """Return where the axis begins. Short branches of a long run would be lost in its history."""
+    own = [each.own for each in entries if each.own.own("tokens") > 0]
+    first = min((each.before[axis] for each in own), default=0)
+    last = max((each.end(axis) for each in own), default=0)
+    return first - (last - first) if last - first < last / 10 else 0
+
+
 def _draw_panel(
-    panel: Axes, entries: Sequence[Entry], metric: str, axis: str, unit: float
+    panel: Axes, entries: Sequence[Entry], metric: str, axis: str, unit: float, left: float
 ) -> dict[str, Any]:
     """Draw one metric, and return the lines by their names for the legend."""
     lines, runs = {}, [each.run for each in entries]
@@ -84,6 +94,9 @@ def _draw_panel(
         ys: list[float] = []
         for stretch in entry.stretches:
             places, values = stretch.points(axis, metric)
+            if stretch.ancestor:
+                cut = bisect.bisect_left(places, left)
+                places, values = places[cut:], values[cut:]
             if not values:
                 continue
             if stretch.end("tokens") == 0:  # a score from `titanlite evaluate` has no place
@@ -99,7 +112,7 @@ def _draw_panel(
                 (lines[entry.run.name],) = panel.plot(xs, ys, **options)
             else:
                 (line,) = panel.plot(xs, ys, color="0.65", zorder=1)
-                if not compared_run(stretch.ancestor, runs):  # or its own colour covers this line
+                if not compared_run(stretch, runs):  # or its own colour covers this line
                     lines["earlier history"] = line
     if metric.partition("/")[0] in _LOSSES:
         _cut_off_first_fall(panel, curves)

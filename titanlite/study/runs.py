@@ -44,10 +44,8 @@ class Run:
     @property
     def last_step(self) -> int:
         """Return the last step that left a trace. A stop saves a step that may have no row."""
-        steps = [int(each["step"]) for each in (*self.rows, *self.clock)]
-        return max(
-            steps + ([self.state["step"]] if self.kind in ("checkpoint", "average") else [0])
-        )
+        saved = self.state["step"] if self.kind in ("checkpoint", "average") else 0
+        return max([saved, *(int(each["step"]) for each in (*self.rows, *self.clock))])
 
 
 def read_run(name: str) -> Run:
@@ -122,9 +120,7 @@ def _read_dump_folder(place: Location) -> Run:
 def _read_checkpoint(place: Location, checkpoint: Location) -> Run:
     read, state = partial(_read, checkpoint), json.loads((checkpoint / "state.json").read())
     rows = read(ROWS)
-    if rows is None and isinstance(
-        checkpoint, LocalPath
-    ):  # format 1 leaves them in the dump folder
+    if rows is None and isinstance(checkpoint, LocalPath):  # format 1 has them in the dump folder
         rows = _read(LocalPath(checkpoint.path.absolute().parent.parent), ROWS)
     run = _with_rows(place, rows)
     run.rows = [row for row in run.rows if row["step"] <= state["step"]]
@@ -136,10 +132,8 @@ def _read_checkpoint(place: Location, checkpoint: Location) -> Run:
 
 def _with_rows(place: Location, content: bytes | None) -> Run:
     rows, unreadable = parse_rows(content)
-    notes = (
-        [f"has lines that are not rows, which are left out: {unreadable:,}"] if unreadable else []
-    )
-    return Run(place, rows, notes=notes)
+    note = f"has lines that are not rows, which are left out: {unreadable:,}"
+    return Run(place, rows, notes=[note] if unreadable else [])
 
 
 def _with_history(run: Run, read: Read) -> Run:

@@ -9,11 +9,8 @@ from titanlite.study.comparison import Entry
 from titanlite.study.runs import Run
 
 Line = list[str]  # a label, and a cell for each run; a heading has only the label
-_LABELS = (
-    "job.config_file",
-    "job.dump_folder",
-    "checkpoint.folder",
-)  # these differ in any two runs
+# These only say where a run lies, so they may differ in any two.
+_LABELS = ("job.config_file", "job.dump_folder", "checkpoint.folder")
 ABSENT = "-"
 
 
@@ -35,16 +32,17 @@ def render(entries: Sequence[Entry], metrics: Sequence[str], width: float = math
 
 
 def _progress(entries: Sequence[Entry]) -> list[Line]:
-    """Return how far each run has come. Only a branch's time has a line apart from its total."""
+    """Return how far each run has come. If any has a parent, its own share is shown too."""
     figures = {
         "steps": lambda it: f"{it.own.end('steps'):,.0f}",
         "tokens": lambda it: f"{it.own.end('tokens'):,.0f}",
+        "  of them, in this run": lambda it: f"{it.own.own('tokens'):,.0f}",
         "training time": lambda it: _mark(it) + _duration(it.own.end("seconds")),
         "  of it, in this run": lambda it: _mark(it) + _duration(it.own.own("seconds")),
         "device-hours": lambda it: _mark(it) + _number(it.own.end("device_seconds") / 3600, 3),
     }
     if not any(each.stretches[1:] for each in entries):
-        del figures["  of it, in this run"]
+        del figures["  of them, in this run"], figures["  of it, in this run"]
     lines = [["status", *(_status(each) for each in entries)]]
     for label, figure in figures.items():
         lines.append([label, *(figure(it) if _has_trained(it) else ABSENT for it in entries)])
