@@ -199,11 +199,17 @@ def test_a_mixture_of_experts_is_exported_and_continued(tmp_path, small_pieces):
 
 def test_a_mean_that_takes_its_files_from_format_1(tmp_path):
     old = ROOT / "tests/checkpoint/format_1/step-2"
-    job = words("--job.config_file", old / "config.toml", "--training.dataset", old.parent / "tokens.npy")
-    titanlite.train(load_config(words(*job, "--training.steps 1 --job.dump_folder", tmp_path / "new")))
+    job = words(
+        "--job.config_file", old / "config.toml", "--training.dataset", old.parent / "tokens.npy"
+    )
+    titanlite.train(
+        load_config(words(*job, "--training.steps 1 --job.dump_folder", tmp_path / "new"))
+    )
     average(tmp_path / "new", old, "--out", out := tmp_path / "mean")
     export.main(words(out, tmp_path / "hf"))
-    job += words(AFRESH, "--checkpoint.no-initial_load_model_only --checkpoint.initial_load_path", out)
+    job += words(
+        AFRESH, "--checkpoint.no-initial_load_model_only --checkpoint.initial_load_path", out
+    )
     job += words("--training.steps 3 --optimizer.lr 0 --job.dump_folder", tmp_path / "on")
     titanlite.train(load_config(job))
     assert_is_mean(step(tmp_path / "on", 3), old, step(tmp_path / "new", 1))

@@ -64,7 +64,9 @@ def test_plan_leaves_out_what_the_parent_has_paid_for(trunk, tmp_path, capsys):
     alone = json.loads(planned("--json --training.steps 4"))
     assert (alone["steps"], alone["tokens"]) == (4, 128)
     # Like the trainer, it keeps the parent's batch of 4 if the config names none.
-    whole = "--checkpoint.no-initial_load_model_only --training.tokens 320 --training.global_batch_size"
+    whole = (
+        "--checkpoint.no-initial_load_model_only --training.tokens 320 --training.global_batch_size"
+    )
     assert json.loads(planned("--json", whole, -1)) == alone
     assert json.loads(planned("--json", whole, 8))["steps"] == 2
     text = planned(whole, 4)

@@ -225,9 +225,14 @@ def test_the_plot_draws_each_run_from_its_parents_last_point(family):
 
 
 def test_a_short_branch_of_a_long_run_gets_half_of_the_plot(tmp_path):
-    trunk = train(tmp_path / "trunk", "--training.steps 24 --checkpoint.interval 24 --validation.no-enable")
+    trunk = train(
+        tmp_path / "trunk", "--training.steps 24 --checkpoint.interval 24 --validation.no-enable"
+    )
     child = branch(tmp_path / "child", trunk, "--training.steps 26")
-    for runs, first, title in (([child], 22, "tokens (the beginning is cut off)"), ([trunk, child], 1, "tokens")):
+    for runs, first, title in (
+        ([child], 22, "tokens (the beginning is cut off)"),
+        ([trunk, child], 1, "tokens"),
+    ):
         (panel,) = draw(gather(list(map(str, runs))), ["loss"], "tokens").axes
         assert (panel.lines[0].get_xdata()[0], panel.get_xlabel()) == (32 * first, title)
 
