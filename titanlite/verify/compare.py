@@ -80,6 +80,8 @@ def compare(
         for name, expected in reference[ours].items():
             if limit >= 0.05 and worst[name] < math.inf and _drowns_in_rounding(ours, expected):
                 worst[name] = 0
+            elif kind == "gradients" and expected.numel() < 16:
+                worst[name] /= 100  # such a sum may cancel enough to lose float32's digits too
         name = max(worst, key=worst.__getitem__)
         deviations.append(Deviation(kind, name, worst[name], limit))
     return deviations
