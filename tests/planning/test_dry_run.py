@@ -32,9 +32,13 @@ def frozen(*patterns):
     return f"--optimizer.groups '[{groups}]'"
 
 
+needs_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="expert parallelism needs it")
 CHECK = (sys.executable, str(ROOT / "scripts/check_memory_model.py"))
 BASE = "--model.flavor 8B --model.n_layers 2 --training.seq_len 8192 --training.local_batch_size 1"
-TP, CP, PP = (f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline"))
+TP, CP, PP, EP = (
+    f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline", "expert")
+)
+NONE = "--activation_checkpoint.mode none"
 FULL = "--activation_checkpoint.mode full"
 SELECTIVE = "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option"
 INTERLEAVED = "--parallelism.pipeline_parallel_schedule Interleaved1F1B"
@@ -64,26 +68,57 @@ CASES = [
     (4, f"{PP} 2 --training.local_batch_size 4"),
     (4, f"{PP} 2 --training.local_batch_size 4 --model.n_layers 4 {INTERLEAVED} {FULL}"),
 ]
+# Three of 30B-A3B's layers. Activations are most of the peak, or with SHORT the experts' weights.
+A3B = (
+    "--model.name qwen3 --model.flavor 30B-A3B --model.n_layers 3 --model.vocab_size 4096 "
+    "--training.seq_len 4096 --training.local_batch_size 8"
+)
+SHORT = f"{NONE} --training.seq_len 128"
+LONG_PIPED = f"{NONE} {PP} 2 --model.n_layers 4 --training.seq_len 32768"
+MIXTURES = [
+    (64, f"{FULL} {EP} 32"),
+    (64, f"{SELECTIVE} op {EP} 32"),
+    (256, f"{SHORT} {EP} 2"),  # there are more ranks than experts
+    (8, f"{SHORT} --model.n_experts 12 --model.expert_dim 4096"),  # FSDP pads them to 16
+    (16, f"{LONG_PIPED} {EP} 4"),
+]
+MORE_MIXTURES = [
+    (1, NONE),
+    (1, f"{SHORT} --optimizer.name Muon"),
+    (64, FULL),
+    (64, f"{SELECTIVE} lean"),
+    (64, f"{NONE} {EP} 32"),
+    (8, f"{SHORT} {EP} 8 --optimizer.name Muon"),
+    (8, f"{SHORT} {EP} 2 --parallelism.data_parallel_replicate_degree 2"),
+    (8, f"{SHORT} {frozen('*.experts.*')}"),
+    (8, f"{SHORT} --training.enable_cpu_offload"),
+    (16, f"{FULL} {EP} 16 {TP} 2 {CP} 2"),
+    (16, f"{SELECTIVE} op {EP} 16 {TP} 2 --float8.enable"),
+    (16, f"{LONG_PIPED} {EP} 8 --parallelism.pipeline_parallel_schedule ZBVZeroBubble"),
+    (64, f"{FULL} {EP} 32 --model.n_layers 6 --model.dense_layers 0,2,4"),
+]
 
 
 @pytest.fixture(scope="module")
 def in_another_process():
     """A fake process group, and code compiled for it, must not reach other tests."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda function: pool.submit(function).result()
+        yield lambda *call: pool.submit(*call).result()
 
 
 class Wire(TorchDispatchMode):
     """The bytes that this rank would send, by axis. Where two axes have the same ranks, the operator tells."""
 
-    def __init__(self, layout):
+    def __init__(self, job):
         super().__init__()
-        self.layout, self.sent = layout, Counter()
+        self.layout, self.has_experts, self.sent = job.layout, job.shape.n_experts > 0, Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented
         result, name, layout = function(*args, **kwargs or {}), str(function), self.layout
+        if name.startswith(("titanlite.dispatch", "titanlite.combine")):
+            self.sent["expert"] += result.nbytes * (layout.expert - 1) / layout.expert
         if "c10d" not in name or any(each in name for each in ("wait", "wrap", "recv")):
             return result
         size = max(
@@ -104,27 +139,37 @@ class Wire(TorchDispatchMode):
         elif layout.tensor > 1 and ranks == list(range(ranks[0], ranks[0] + layout.tensor)):
             axis = "tensor"
         else:
-            axis = "replicate" if "allreduce" in name and layout.replicate > 1 else "shard"
+            copies = max(layout.replicate, layout.expert_replicate * self.has_experts)
+            axis = "replicate" if "allreduce" in name and copies > 1 else "shard"
         self.sent[axis] += size * (len(ranks) - 1) / len(ranks) * (2 if "allreduce" in name else 1)
         return result
 
 
-def trace_cases():
+def trace_cases(base, cases):
     silence_libraries()
     results = []
-    for size, flags in CASES:
-        config = load_config(words(BASE, flags))
+    for size, flags in cases:
+        config = load_config(words(base, flags))
         job = plan_workload(config, model_shape(config.model), size)
         rank = job.layout.pipeline - 1
-        with Wire(job.layout) as wire:
+        with Wire(job) as wire:
             results.append((dry_run(config, job.policy, rank), wire.sent))
     return results
 
 
 @pytest.mark.xdist_group("traced")
-def test_estimates_match_traced_steps(in_another_process):
-    for (size, flags), (peak, sent) in zip(CASES, in_another_process(trace_cases), strict=True):
-        config = load_config(words(BASE, flags))
+@pytest.mark.parametrize(
+    ("base", "cases"),
+    [
+        pytest.param(BASE, CASES, id="dense"),
+        pytest.param(A3B, MIXTURES, id="mixtures", marks=needs_2_13),
+        pytest.param(A3B, MORE_MIXTURES, id="more mixtures", marks=[needs_2_13, pytest.mark.slow]),
+    ],
+)
+def test_estimates_match_traced_steps(in_another_process, base, cases):
+    traced = in_another_process(trace_cases, base, cases)
+    for (size, flags), (peak, sent) in zip(cases, traced, strict=True):
+        config = load_config(words(base, flags))
         job = plan_workload(config, model_shape(config.model), size)
         assert estimate_ranks(job)[-1].total == pytest.approx(peak / GIB, rel=0.1), flags
         for axis, expected in traffic(job, job.ranks[-1], DEVICES["h100-80gb"]).items():
@@ -197,7 +242,9 @@ def test_the_command_traces_a_compiled_step():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "size"), [("llama3_70b", 256), ("llama3_405b", 512)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("llama3_70b", 256), ("llama3_405b", 512), ("qwen3_30b_a3b", 8)]
+)
 def test_a_dry_run_of_a_shipped_config(name, size):
     plan = json.loads(
         titanlite(f"plan --job.config_file {name} --world-size {size} --dry-run --json").stdout

@@ -31,6 +31,7 @@ EIGHT_B = (
     "--validation.no-enable"
 )
 FULL = "--activation_checkpoint.mode full"
+MIXTURE = "--model.n_experts 12 --model.experts_per_token 3 --model.expert_dim 24"
 
 
 @pytest.fixture
@@ -79,6 +80,7 @@ def test_llama3_8b_on_8_gpus(plan):
         "",
         "--optimizer.name Muon --model.name qwen3 --model.tie_embeddings",
         "--optimizer.name Muon --optimizer.moment_dtype bfloat16",
+        f"--optimizer.name Muon {MIXTURE}",
         """--optimizer.groups '[{match = "embedding.*", frozen = true}, {match = "*.down.*", frozen = true}]'""",
     ],
 )
@@ -134,7 +136,9 @@ class Arithmetic(TorchDispatchMode):
         self.matmuls = self.attention = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function._opname in ("mm", "addmm_"):
+        if function._opname == "grouped_mm":
+            self.matmuls += 2 * args[0].numel() * args[1].shape[-1] / 0.85  # their assumed rate
+        elif function._opname in ("mm", "addmm_"):
             self.matmuls += 2 * args[-2].numel() * args[-1].shape[1]
         elif "flash_attention" in function._opname:
             # Each of its matmuls covers half of the square: two in forward, and five in backward.
@@ -151,6 +155,11 @@ class Arithmetic(TorchDispatchMode):
         "--activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option lean",
         FULL,
         """--optimizer.groups '[{match = "head.*", frozen = true}]'""",
+        f"{MIXTURE} --activation_checkpoint.mode none --model.dense_layers 0",
+        f"{MIXTURE} --activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op",
+        f"{MIXTURE} --activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option lean",
+        f"{MIXTURE} {FULL}",
+        f"""{MIXTURE} --optimizer.groups '[{{match = "*.experts.*", frozen = true}}]'""",
     ],
 )
 def test_the_time_of_a_step_follows_the_arithmetic_that_it_does(flags):

@@ -8,30 +8,34 @@ from harness import TINY, tiny, words
 
 from titanlite.build import assemble, build_parts, policy_for
 from titanlite.cli import plan
-from titanlite.config import model_shape
 from titanlite.errors import ConfigError
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.world import World
+from titanlite.run.resume import StartingPoint
 from titanlite.shims.distributed import forget_meshes
 from titanlite.shims.fake import fake_group
 
-TP, CP, PP = (f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline"))
+TP, CP, PP, EP = (
+    f"--parallelism.{each}_parallel_degree" for each in ("tensor", "context", "pipeline", "expert")
+)
+MIXTURE = "--model.n_experts 12 --model.experts_per_token 2 --model.expert_dim 48"
 ZERO_BUBBLE = (
     f"{PP} 2 --model.n_layers 4 --activation_checkpoint.mode none "
     "--parallelism.pipeline_parallel_schedule ZBVZeroBubble"
 )
 ASYNC_FLOAT8 = f"{TP} 2 --compile.enable --parallelism.enable_async_tensor_parallel --float8.enable"
 ADAFACTOR = "--optimizer.name torch.optim:Adafactor"
+EXPORTS = "--checkpoint.enable --checkpoint.last_save_in_hf"
 GPUS = {"h100-80gb": (9, 0), "a100-80gb": (8, 0)}
 
 
 @pytest.fixture
-def refusal(monkeypatch):
+def refusal(monkeypatch, tmp_path):
     """Return what both say against a job, or "" if both accept it."""
 
     def train(size, flags):
-        config = tiny(flags)
-        shape = model_shape(config.model)
+        start = StartingPoint(tiny(flags, "--job.dump_folder", tmp_path))
+        config, shape = start.config, start.shape
         layout = resolve_layout(config, shape, size)
         policy = policy_for(config, shape, layout, torch.device("cuda"))
         with fake_group(0, size):
@@ -75,6 +79,13 @@ def refusal(monkeypatch):
         (1, """--optimizer.groups '[{match = "*", frozen = true}]'""", "Every parameter"),
         (1, "--optimizer.name torch.nn:Linear", "is not a torch.optim.Optimizer"),
         (2, ADAFACTOR, "Adafactor"),
+        (2, f"{EP} 2", "this model is dense"),
+        (8, f"{MIXTURE} {EP} 8", "does not divide the model's 12 experts"),
+        (4, f"{MIXTURE} {EP} 4 {PP} 2", "2 ranks of a pipeline stage"),
+        (1, f"{MIXTURE} --model.expert_dim 20", "not a multiple of 8"),
+        (1, f"{MIXTURE} --float8.enable --float8.filter_fqns attention", "would convert no layer"),
+        (2, f"{MIXTURE} {EP} 2 {ADAFACTOR} --parallelism.data_parallel_replicate_degree 2", "Ada"),
+        (1, f"{MIXTURE} {EXPORTS}", "cannot be exported"),
     ],
 )
 def test_both_refuse(refusal, size, flags, reason):
@@ -88,6 +99,9 @@ def test_both_refuse(refusal, size, flags, reason):
         (1, "--compile.backend inducter"),
         (1, "--model.block lab:LabBlock --compile.enable --compile.backend aot_eager"),
         (8, f"{TP} 2 {CP} 2 --optimizer.name Muon"),
+        (2, f"{ZERO_BUBBLE} --float8.enable"),
+        (24, f"{MIXTURE} {EP} 6 {TP} 2 --model.dense_layers 0 --optimizer.name Muon --float8.enable"),
+        (1, f"{MIXTURE} --model.name qwen3 {EXPORTS}"),
     ],
 )
 def test_both_accept(refusal, size, flags):
@@ -98,6 +112,7 @@ def test_the_gpu_and_torchs_version_count(refusal, monkeypatch):
     assert "has to emulate" in refusal(2, ASYNC_FLOAT8, "a100-80gb")
     monkeypatch.setattr("titanlite.parallel.policy.torch_release", lambda: (2, 12))
     assert "needs torch 2.13 or newer, and this is 2.12" in refusal(2, ZERO_BUBBLE)
+    assert "expert_parallel_degree = 2 needs torch 2.13" in refusal(2, f"{MIXTURE} {EP} 2")
     monkeypatch.setattr("titanlite.parallel.policy.torch_release", lambda: (2, 13))
     assert refusal(2, ZERO_BUBBLE) == ""
 

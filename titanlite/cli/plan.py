@@ -1,6 +1,7 @@
 """`titanlite plan` says whether a job will fit, and how it should be sharded.
 
-It imports torch only for --dry-run, and for a user's own model, optimizer or compile backend.
+It imports torch only for --dry-run, for a job that loads or exports a model, and for a user's own
+model, optimizer or compile backend.
 """
 
 import argparse
@@ -59,6 +60,10 @@ def main(argv: list[str]) -> None:
     device = parse_device(options.device)
     config, shape = with_model(with_masking(load_config(flags))[0])
     config, parent_steps = _as_branch(config)
+    if config.checkpoint.last_save_in_hf:
+        from titanlite.huggingface.export import check_exportable
+
+        check_exportable(config.model, shape)
     if config.metrics.peak_tflops:
         device = dataclasses.replace(device, bf16_tflops=config.metrics.peak_tflops)
     inventory = stock_inventory(shape)

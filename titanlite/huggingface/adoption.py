@@ -144,7 +144,9 @@ def _name_unused_settings(pretrained: Pretrained, model: Model) -> None:
 
 
 def _structure(shape: Shape) -> list[Any]:
-    return [getattr(shape, key) for key in _STRUCTURE]
+    # If every block has experts, no weight has the size of ffn_dim.
+    unused = "ffn_dim" if shape.n_experts and not shape.dense_layers else None
+    return [getattr(shape, key) for key in _STRUCTURE if key != unused]
 
 
 def _nearest_preset(shape: Shape) -> dict[str, str]:

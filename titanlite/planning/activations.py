@@ -72,8 +72,9 @@ def working(work: Workload, mode: str) -> float:
     if work.compiled and work.layout.tensor > 1 and mode in ("op", "lean"):
         # Attention's input is gathered again only after the fullest moment.
         per_token -= work.width * dim
-    recomputed = max(0, kept(work, "none") - kept(work, mode))
-    return recomputed + max(work.tokens * per_token, experts.gradients(work) * work.sparse_share)
+    recomputed = max(0, _kept_outside_experts(work, "none") - _kept_outside_experts(work, mode))
+    sparse = experts.working(work, mode, recomputed) if work.sparse_share else 0
+    return max(recomputed + work.tokens * per_token, sparse)
 
 
 def loss(work: Workload) -> float:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from titanlite.config.checks import config_problems
+from titanlite.config.checks import ZERO_BUBBLE, config_problems
 from titanlite.config.devices import Device
 from titanlite.errors import ConfigError
 from titanlite.float8.recipe import AUTO_FILTER
@@ -30,8 +30,10 @@ def advise_float8(work: Workload, device: Device) -> Advice:
     if device.float8_tflops is None:
         return Advice(None, {}, [], work.recipe)
     if work.recipe:
-        compiled: Changes = {"compile.enable": True}
-        gain = _tps(work, device, compiled) / _tps(work, device, PLAIN)
+        # A zero-bubble pipeline cannot be compiled, so it is compared as it is.
+        compiled: Changes = {} if work.policy.schedule in ZERO_BUBBLE else {"compile.enable": True}
+        plain = compiled | {"float8.enable": False}
+        gain = _tps(work, device, compiled) / _tps(work, device, plain)
         if gain < WORTHWHILE:
             return Advice(None, {work.recipe: gain}, [], work.recipe)
         flags = as_flags(work.config, compiled)

@@ -34,33 +34,49 @@ def routed(work: Workload) -> Routed:
 
 def kept(work: Workload, mode: str) -> float:
     """Return the bytes that a mixture holds from its forward to its backward."""
+    # Uncompiled, selective checkpointing also holds the results that other ranks sent back.
+    unread = work.layout.expert > 1 and mode in ("op", "lean") and not work.compiled
+    return _kept_for_backward(work, mode) + unread * routed(work).rows
+
+
+def _kept_for_backward(work: Workload, mode: str) -> float:
     size, exchanges = routed(work), work.layout.expert > 1
     routing = size.indices * (1 + 2 * exchanges)  # the choices, and the order of arriving rows
     if mode == "full":
         return routing
     if mode in ("op", "lean"):
         return routing + size.scores + exchanges * size.rows + (mode == "op") * 2 * size.hidden
-    total = routing + 3 * size.indices + size.scores + size.rows + 3 * size.hidden
+    # Uncompiled, it also holds the gate after its SiLU, and the hidden units before their scaling.
+    hidden = size.hidden * (3 if work.compiled else 5)
+    return routing + 3 * size.indices + size.scores + size.tokens + size.rows + hidden
+
+
+def working(work: Workload, mode: str, attention: float) -> float:
+    """Return the bytes that a sparse block adds, at its fullest, to those that it keeps.
+
+    `attention` is what backward recomputes in the rest of the block.
+    """
+    size, exchanges = routed(work), work.layout.expert > 1
+    recomputed = attention + _kept_for_backward(work, "none") - _kept_for_backward(work, mode)
     if work.compiled:
-        return total
-    # The router's input in float32, the gate after its SiLU, and the hidden units before scaling.
-    return total + size.tokens * 4 / work.width + 2 * size.hidden
-
-
-def gradients(work: Workload) -> float:
-    """Return the bytes of the activations' gradients at the fullest moment of backward."""
-    size = routed(work)
-    return size.rows + 2 * size.hidden + 2 * size.tokens
+        # An exchange holds the rows as they are, as they arrive, and sorted. Backward makes its
+        # first one before it recomputes anything, and then forms the gradients of the gate.
+        in_gate = recomputed + size.rows + 3 * size.hidden
+        return max(3 * size.rows * exchanges, in_gate) + 2 * size.tokens
+    # Forward ends with two copies of the results, and an exchange that it makes adds two more. The
+    # gate's backward holds three float32 copies of the hidden units.
+    results = size.rows * (4 if exchanges and mode in ("none", "full") else 2)
+    return recomputed + max(results, 3 * size.hidden * 4 / work.width)
 
 
 def moved(work: Workload, mode: str) -> float:
     """Return the bytes that forward and backward read and write, besides the matmuls' operands."""
-    size = routed(work)
-    # Copying tokens into rows writes them, and summing the results reads them. Each side of an
-    # exchange sorts them once more. Backward does the same, the other way round.
-    copies = 2 + 4 * (work.layout.expert > 1)
-    passes = 2 + {"none": 0, "full": 0.5}.get(mode, 0.5 * (work.layout.expert == 1))
+    size, exchanges = routed(work), work.layout.expert > 1
+    # Forward writes the rows and reads the results. An exchange reads and writes both once more, to
+    # sort them. Backward does the same, and recomputing the rows takes half of a forward.
+    remakes_rows = mode == "full" or (mode != "none" and not exchanges)
+    rows = (2 + remakes_rows / 2) * (2 + 4 * exchanges) * size.rows
+    # The gate reads two values and writes one. Its backward moves about twice as much.
     gate = 3 * size.hidden * (3 if mode == "none" else 4)
-    return passes * copies * size.rows + (gate + 4 * size.rows * (not work.compiled)) * (
-        1 if work.compiled else 3
-    )
+    # Unfused, the gate takes three kernels, and the sums over rows make copies of them.
+    return rows + (gate if work.compiled else 3 * (gate + 4 * size.rows))

@@ -179,7 +179,7 @@ def _float8_lines(plan: Plan) -> list[str]:
         verdict = "" if advice["recipe"] else ", but should not pay"
         needs = f" That needs {shlex.join(advice['flags'])}." if advice["flags"] else ""
         return [
-            f"Float8 is on, with {recipe} scales{verdict}. Estimated against compiled high "
+            f"Float8 is on, with {recipe} scales{verdict}. Estimated against high "
             f"precision: {advice['speedups'][recipe]:.2f}x.{needs}"
         ]
     if advice["recipe"] is None:

@@ -165,9 +165,8 @@ class Search:
             if layout:
                 yield -slowness, layout
                 continue
-            for place, (tps, each) in enumerate(
-                self._bounds(world_size, self.splits[number], room)
-            ):
+            bounds = self._bounds(world_size, self.splits[number], room)
+            for place, (tps, each) in enumerate(bounds):
                 heapq.heappush(queue, (-tps, number, place, each))
 
     def _bounds(

@@ -58,12 +58,8 @@ def speed_limit(work: Workload, device: Device) -> float:
     stages = [each for rank in work.ranks for each in rank]
     blocks = sum(work.modes.count(x) * _block_seconds(work, device, x) for x in set(work.modes))
     seconds = forwards(work) * blocks + _waiting_seconds(work, traffic(work, stages, device))
-    return (
-        work.layout.global_batch
-        * work.policy.seq_len
-        / work.layout.world_size
-        / (seconds / work.layout.pipeline)
-    )
+    tokens = work.layout.global_batch * work.policy.seq_len / work.layout.world_size
+    return tokens / (seconds / work.layout.pipeline)
 
 
 def _waiting_seconds(work: Workload, sent: dict[str, Traffic]) -> float:
@@ -174,15 +170,19 @@ def _mixture_seconds(work: Workload, device: Device, mode: str) -> float:
     if not work.sparse_share:
         return 0
     shape, flops, operands = work.shape, 0.0, 0.0
+    runs_to_the_end = mode != "none" and not work.compiled
     for key, role in _expert_roles(shape).items():
         _, rows, columns = shape.expert_sizes[key]
-        matmuls = 2 + bool(work.trained_experts) + _is_recomputed(role, mode)
+        # Uncompiled, recomputing goes on past the last matmul, to the sum of its results.
+        again = _is_recomputed(role, mode) or (role.keep == "never" and runs_to_the_end)
+        matmuls = 2 + bool(work.trained_experts) + again
         flops += matmuls * 2 * work.routed_rows * rows * columns / GROUPED
         operands += matmuls * work.routed_rows * (rows + columns)
         operands += matmuls * work.own_experts * rows * columns
-    # The router multiplies in float32.
+    # The router's forward multiplies in float32.
     router = 2 * work.tokens / work.layout.tensor * shape.n_experts * shape.dim
-    flops += (3 + (mode == "full")) * router / (FLOAT32 if work.width == 2 else 1)
+    flops += (1 + (mode == "full")) * router / (FLOAT32 if work.width == 2 else 1)
+    flops += (1 + work.trained_share) * router
     moved = work.width * operands + experts.moved(work, mode)
     return work.sparse_share * (flops / _rate(work, device) + _moving(device, moved))
 

@@ -153,10 +153,11 @@ def _replicate_experts(work: Workload, stages: list[Stage]) -> _Collectives:
 def _exchanges(work: Workload, stages: list[Stage], device: Device) -> Traffic:
     """Return the traffic of expert parallelism's all-to-alls, if the routing is balanced."""
     # Each run of a mixture sends its rows and their weights, and gets the results back. Full
-    # checkpointing sends them again, but needs no results.
+    # checkpointing sends them again. Only the compiler knows that it needs no results.
     ranks, size, again = work.layout.expert, routed(work), _count(stages, "full")
     each = forwards(work) * work.sparse_share
-    there, back = each * (_runs(stages) + again), each * _runs(stages)
+    there = each * (_runs(stages) + again)
+    back = each * _runs(stages) if work.compiled else there
     whole = (there + back) * size.rows + there * work.routed_rows * 4
     sent = whole * (ranks - 1) / ranks
     seconds = sent / (LINK * device.link_gbs * 1e9)

@@ -198,10 +198,12 @@ def _count_parameters(inventory: Inventory, shape: Shape) -> _Counts:
     for name, each in inventory.weights.items():
         if name.startswith("layers."):
             block = int(name.split(".")[1])
-            experts[block] += each.numel * each.role.experts
-            (trained_experts if each.role.experts else trained)[block] += (
-                each.numel * each.trainable
-            )
+            # In a dense model, a stack in the user's own block is sharded as any weight is.
+            if each.role.experts and shape.n_experts:
+                experts[block] += each.numel
+                trained_experts[block] += each.numel * each.trainable
+            else:
+                trained[block] += each.numel * each.trainable
     embedding = inventory.count("embedding.", trainable_only=True) > 0
     head = embedding if shape.tie_embeddings else inventory.count("head.", trainable_only=True) > 0
     return _Counts(
