@@ -18,7 +18,7 @@ from hf_models import (
     save_reference,
 )
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
 
 import titanlite
 from titanlite.config import load_config, model_shape
@@ -97,6 +97,23 @@ def test_keys_that_are_left_out_mean_what_they_do_in_transformers():
 @pytest.mark.parametrize(
     "changes",
     [
+        {"num_experts_per_tok": 12, "norm_topk_prob": False},
+        {"num_experts_per_tok": 1, "rms_norm_eps": 0.1},
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3},
+        {"use_sliding_window": True, "sliding_window": None},
+        {"output_router_logits": True, "pad_token_id": 3, "attention_dropout": 0.5},
+    ],
+)
+def test_keys_that_no_tensor_shows_have_transformers_effect(folder, changes):
+    edit_json(folder / "config.json", **changes)
+    ids = rows(token_file(folder))
+    expected = load_reference(folder)(ids).logits
+    torch.testing.assert_close(our_logits(folder, ids), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
         {"decoder_sparse_step": 3},
         {"mlp_only_layers": [2, 0, 2, 99, -1]},
         {"decoder_sparse_step": 5},
@@ -122,6 +139,7 @@ def test_the_same_layers_have_experts(changes):
         ({"num_experts_per_tok": 13}, "num_experts_per_tok = 13, and only 12"),
         ({"num_local_experts": 10**9}, "num_local_experts"),
         ({"moe_intermediate_size": 0}, "moe_intermediate_size"),
+        ({"moe_intermediate_size": 30}, "moe_intermediate_size = 30. The experts' grouped matmul"),
         ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ({"mlp_only_layers": "all"}, "mlp_only_layers"),
         ({"num_local_experts": 11}, "model.layers.0.mlp.experts.11.down_proj.weight, which the"),
@@ -176,6 +194,10 @@ def test_a_published_config_is_its_flavor(tmp_path):
     assert (config.model.name, config.model.flavor) == ("qwen3", "30B-A3B")
     flavor = model_shape(load_config(["--model.name=qwen3", "--model.flavor=30B-A3B"]).model)
     assert shape == dataclasses.replace(flavor, rope_original_length=32768)
+    # The shipped config names the flavor, and no layer uses this width.
+    edit_json(tmp_path / "config.json", intermediate_size=5472)
+    job = job.replace({"model.name": "qwen3", "model.flavor": "30B-A3B"})
+    assert adopt(job, open_pretrained(tmp_path))[1].parameters == flavor.parameters
 
 
 def test_added_layers_are_exported_with_their_experts(tmp_path):
@@ -199,6 +221,8 @@ def test_a_model_from_scratch_exports(tmp_path, capsys, monkeypatch, flags):
     command(capsys, "export", run, out := tmp_path / "out")
     ids, model = rows(token_file(tmp_path)), load_reference(out)
     assert type(model).__name__ == "Qwen3MoeForCausalLM"
+    text = "cafe\u0301 12345"  # Qwen's own tokenizer class would normalize it
+    assert AutoTokenizer.from_pretrained(out)(text).input_ids == list(text.encode())
     assert json.loads((out / "config.json").read_text())["num_experts"] == 12
     torch.testing.assert_close(logits(trainer, ids), model(ids).logits, atol=1e-4, rtol=0)
     assert torch.equal(our_logits(out, ids), our_logits(run, ids))
@@ -225,6 +249,8 @@ def test_a_model_loaded_in_bfloat16_keeps_its_routers_as_training_does(original)
     exact = load_file(original / "model.safetensors")["model.layers.2.mlp.gate.weight"]
     assert torch.equal(loaded["layers.2.feed_forward.router.weight"], exact)
     assert all((each.dtype == torch.float32) == ("router" in n) for n, each in loaded.items())
+    with pytest.raises(ConfigError, match="does not take torch.float64"):
+        titanlite.load_model(original, dtype=torch.float64)
 
 
 EP, TP, CP, PP = (

@@ -7,6 +7,7 @@ import torch
 
 from titanlite.config import Shape, load_config
 from titanlite.config.schema import Model
+from titanlite.errors import ConfigError
 from titanlite.huggingface.pretrained import Pretrained, open_pretrained
 from titanlite.models import Decoder, create_model
 from titanlite.models.declarations import declared_roles
@@ -44,6 +45,11 @@ def build_model(
     source: Pretrained, settings: Model, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     """Return the model that `settings` names, with all of the source's weights."""
+    if source.shape.n_experts and dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ConfigError(
+            f"{source.name} has experts, whose grouped matmul does not take {dtype}. Use float32, "
+            "bfloat16 or float16."
+        )
     model = matching_model(source, settings, source.shape, dtype).eval()
     declared = declared_roles(model)
     model.to(dtype)

@@ -13,6 +13,7 @@ from titanlite import storage
 from titanlite.checkpoint.store import Saved, find_checkpoint
 from titanlite.config import Config, Shape
 from titanlite.config.schema import Model
+from titanlite.config.shapes import width_problems
 from titanlite.data import Tokenizer, load_tokenizer
 from titanlite.data.chat_template import Templates, templates_in
 from titanlite.data.model_files import Folder, open_folder, parse_json
@@ -179,6 +180,12 @@ def _from_folder(name: str, folder: Folder, fetch: bool) -> Pretrained:
     tables = {each: parse_json(content, f"{folder}/{each}") for each, content in files.items()}
     table = tables[CONFIG]
     shape = shape_from_json(table, where)
+    if any(width_problems(shape, "float32")):
+        raise ConfigError(
+            f"{where} has hidden_size = {shape.dim} and moe_intermediate_size = "
+            f"{shape.expert_dim}. The experts' grouped matmul needs both to be multiples of 4, and "
+            "of 8 in bfloat16. Use another model."
+        )
     weights = WeightFiles(folder, table.get("transformers_weights"))
     if fetch:
         if folder.hub_id or storage.is_url(name):
