@@ -113,7 +113,7 @@ FAKE = [
     (256, "Qwen3 235B-A22B, expert parallel 4, local batch 4"),
 ]
 STAND_IN = [
-    (8, "qwen3_30b_a3b"),
+    (8, "qwen3_30b_a3b, global batch 512"),
     (8, "qwen3_30b_a3b, layers 6, expert parallel 8, no checkpointing"),
 ]
 Row = tuple[str, int, str, float, float]  # the columns of HEADER, but for the error

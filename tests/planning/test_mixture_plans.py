@@ -152,7 +152,12 @@ def test_the_acceptance_job_is_the_published_marks_and_fits(plan, setting):
     work, shape = TABLES["qwen3-30b-a3b"].settings[setting], job_of(8).shape
     found = plan(*work.flags, work.own_flags, f"--world-size {work.ranks}")
     layout = found["layout"]
-    assert (work.ranks, layout["global_batch"], work.seq_len, layout["microbatch"]) == (8, 512, 4096, 4)
+    assert (work.ranks, layout["global_batch"], work.seq_len, layout["microbatch"]) == (
+        8,
+        512,
+        4096,
+        4,
+    )
     sizes = shape.dim, shape.n_layers, shape.n_heads, shape.n_kv_heads, 8 * shape.expert_dim
     others = shape.vocab_size, False, shape.head_dim, shape.n_experts, shape.experts_per_token
     assert dataclasses.astuple(work.model) == ("qwen3", *sizes, *others)

@@ -100,7 +100,10 @@ def test_both_refuse(refusal, size, flags, reason):
         (1, "--model.block lab:LabBlock --compile.enable --compile.backend aot_eager"),
         (8, f"{TP} 2 {CP} 2 --optimizer.name Muon"),
         (2, f"{ZERO_BUBBLE} --float8.enable"),
-        (24, f"{MIXTURE} {EP} 6 {TP} 2 --model.dense_layers 0 --optimizer.name Muon --float8.enable"),
+        (
+            24,
+            f"{MIXTURE} {EP} 6 {TP} 2 --model.dense_layers 0 --optimizer.name Muon --float8.enable",
+        ),
         (1, f"{MIXTURE} --model.name qwen3 {EXPORTS}"),
     ],
 )
