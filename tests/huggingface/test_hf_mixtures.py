@@ -249,7 +249,7 @@ def test_a_model_loaded_in_bfloat16_keeps_its_routers_as_training_does(original)
     exact = load_file(original / "model.safetensors")["model.layers.2.mlp.gate.weight"]
     assert torch.equal(loaded["layers.2.feed_forward.router.weight"], exact)
     assert all((each.dtype == torch.float32) == ("router" in n) for n, each in loaded.items())
-    with pytest.raises(ConfigError, match="does not take torch.float64"):
+    with pytest.raises(ConfigError, match=r"does not take torch\.float64"):
         titanlite.load_model(original, dtype=torch.float64)
 
 
