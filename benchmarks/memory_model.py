@@ -166,6 +166,7 @@ def _real_peak(config: Config, shape: Shape, layout: Layout) -> int:
 
 def on_the_stand_in(size: int, flags: list[str]) -> tuple[float, float]:
     """Return the estimate and the CUDA allocator's peak for the first rank, in GiB."""
+    silence_libraries()
     work = _workload(size, flags)
     # Every score reads as zero there, which would send all tokens to the same few experts.
     config = work.config.replace({"debug.moe_force_load_balance": work.shape.n_experts > 0})

@@ -108,7 +108,11 @@ def policy_for(
     machine = CPU
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
-        machine = Machine(float8_matmul=capability >= (8, 9), prefers_cudnn=capability >= (9, 0))
+        machine = Machine(
+            float8_matmul=capability >= (8, 9),
+            prefers_cudnn=capability >= (9, 0),
+            float8_experts=capability == (9, 0),
+        )
     inventory = model_inventory(config.model, shape)
     return resolve_policy(config, shape, inventory, layout, machine, conversations=conversations)
 

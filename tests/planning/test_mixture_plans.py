@@ -96,11 +96,22 @@ def test_the_exchanges_bytes_and_time_by_hand(size, rate):
     assert sent.seconds == pytest.approx(crossing / (0.75 * rate), rel=1e-4)
 
 
+def test_the_gain_of_float8_experts_by_hand():
+    """Where moving bytes is free, their three matmuls get faster by 2 x 0.85."""
+    device = parse_device("memory_gib=80,bf16_tflops=1,float8_tflops=2,memory_gbs=1e6,sustained=1")
+    flags = "--activation_checkpoint.mode none --float8.enable"
+    wide, narrow = (
+        estimate_speed(job_of(1, flags, more), device).tps for more in ("", "--float8.experts")
+    )
+    flops = 6 * EXPERTS * 8 / 128 / 0.85  # for each token, at the grouped matmuls' rate
+    assert 1 / wide - 1 / narrow == pytest.approx(flops * (1 - 1 / 1.7) / 1e12, rel=1e-3)
+
+
 def test_the_text_names_what_it_assumes(plan):
     printed = plan(f"--world-size 8 {EP} 8", text=True)
     assert "30,532,122,624 parameters, 3,353,032,704 of them active" in printed
     assert "Layout: shard 8, expert 8" in printed and "balanced routing" in printed
-    assert "more than their share" in printed
+    assert "more than their share" in printed and " hours for 10,000 steps" in printed
     assert "more than their share" not in plan("--world-size 8", text=True)
 
 

@@ -26,7 +26,7 @@ ZERO_BUBBLE = (
 ASYNC_FLOAT8 = f"{TP} 2 --compile.enable --parallelism.enable_async_tensor_parallel --float8.enable"
 ADAFACTOR = "--optimizer.name torch.optim:Adafactor"
 EXPORTS = "--checkpoint.enable --checkpoint.last_save_in_hf"
-GPUS = {"h100-80gb": (9, 0), "a100-80gb": (8, 0)}
+GPUS = {"h100-80gb": (9, 0), "a100-80gb": (8, 0), "b200": (10, 0), "l40s": (8, 9)}
 
 
 @pytest.fixture
@@ -82,6 +82,7 @@ def refusal(monkeypatch, tmp_path):
         (2, f"{EP} 2", "this model is dense"),
         (8, f"{MIXTURE} {EP} 8", "does not divide the model's 12 experts"),
         (4, f"{MIXTURE} {EP} 4 {PP} 2", "2 ranks of a pipeline stage"),
+        (1, f"{MIXTURE} --model.n_experts 1024", "at most 1,023 experts"),
         (1, f"{MIXTURE} --model.expert_dim 20", "not a multiple of 8"),
         (1, f"{MIXTURE} --float8.enable --float8.filter_fqns attention", "would convert no layer"),
         (2, f"{MIXTURE} {EP} 2 {ADAFACTOR} --parallelism.data_parallel_replicate_degree 2", "Ada"),
@@ -109,6 +110,13 @@ def test_both_refuse(refusal, size, flags, reason):
 )
 def test_both_accept(refusal, size, flags):
     assert refusal(size, flags) == ""
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_float8_experts_need_hopper_unless_they_are_emulated(refusal, gpu):
+    flags = f"{MIXTURE} --float8.enable --float8.experts"
+    assert ("capability 9.0" in refusal(1, flags, gpu)) == (gpu in ("b200", "l40s"))
+    assert refusal(1, f"{flags} --float8.emulate", gpu) == ""
 
 
 def test_the_gpu_and_torchs_version_count(refusal, monkeypatch):

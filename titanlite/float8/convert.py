@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from titanlite.errors import ConfigError
 from titanlite.float8.casts import cast
 from titanlite.float8.experts import convert_experts
 from titanlite.float8.recipe import Recipe
@@ -32,10 +31,6 @@ def apply_float8(model: Decoder, recipe: Recipe, device: torch.device, fuse: Fus
         enable_fsdp_float8_all_gather=recipe.gathers_weights,
     )
     native = device.type == "cuda" and not recipe.emulated
-    if recipe.experts and native and torch.cuda.get_device_capability(device) != (9, 0):
-        raise ConfigError(
-            "float8.experts needs a GPU of compute capability 9.0, such as an H100. Turn it off."
-        )
     for name, layer in model.named_modules():
         if name in recipe.layers:
             shims.convert_in_place(layer, config)

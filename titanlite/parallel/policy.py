@@ -30,6 +30,7 @@ class Machine:
     gpu: bool = True
     float8_matmul: bool = True
     prefers_cudnn: bool = True  # its attention is about twice as fast on Hopper, and slower before
+    float8_experts: bool = True  # torchao's grouped float8 matmul is for Hopper alone
 
 
 CPU = Machine(gpu=False, float8_matmul=False, prefers_cudnn=False)
@@ -217,6 +218,9 @@ def _machine_problems(
             "parallelism.enable_async_tensor_parallel cannot fuse the float8 that this GPU has to "
             "emulate. Turn one off."
         )
+    native = config.float8.enable and not (emulated or config.float8.emulate)
+    if native and config.float8.experts and not machine.float8_experts:
+        yield "float8.experts needs a GPU of compute capability 9.0, such as an H100. Turn it off."
 
 
 def _expert_problems(

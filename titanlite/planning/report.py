@@ -129,7 +129,7 @@ def _speed_lines(plan: Plan) -> list[str]:
     return [
         f"Sent per GPU and step: {sent or 'nothing'}.",
         f"Estimated speed: {plan['tps']:,.0f} tokens/s per GPU, {plan['mfu']:.0f}% MFU, "
-        f"{plan['days']:,.2f} days for {plan['steps']:,} steps.",
+        f"{_duration(plan['days'])} for {plan['steps']:,} steps.",
         "Such estimates ran 7 to 27% above the speeds of published runs, so allow for more time.",
         f"Assumed: {device['sustained']:.0%} of {device['bf16_tflops']:g} TFLOPS in matmuls and "
         f"{ATTENTION * device['sustained']:.0%} in attention; "
@@ -137,6 +137,12 @@ def _speed_lines(plan: Plan) -> list[str]:
         f"  {LINK:.0%} of {device['link_gbs']:g} GB/s within a host of {device['per_host']} GPUs, "
         f"and of {device['network_gbs']:g} GB/s per GPU between hosts.",
     ]
+
+
+def _duration(days: float) -> str:
+    if days >= 1:
+        return f"{days:,.2f} days"
+    return f"{days * 24:.1f} hours" if days * 24 >= 1 else f"{days * 1440:.1f} minutes"
 
 
 def _routing_lines(work: Workload) -> list[str]:

@@ -179,12 +179,17 @@ def _mixture_seconds(work: Workload, device: Device, mode: str) -> float:
         flops += matmuls * 2 * work.routed_rows * rows * columns / GROUPED
         operands += matmuls * work.routed_rows * (rows + columns)
         operands += matmuls * work.own_experts * rows * columns
+    seconds = flops / _rate(work, device) + _moving(device, work.width * operands)
+    if converted := work.policy.float8 and work.policy.float8.experts:
+        # Forward and backward each copy the rows into padded runs, and the results out of them.
+        narrow = _moving(device, 8 * experts.routed(work).rows)
+        narrow += _casts_and_matmul_seconds(work, device, flops, operands, "rowwise")
+        seconds += (narrow - seconds) * len(converted) / (work.sparse_share * shape.n_layers)
     # The router's forward multiplies in float32.
     router = 2 * work.tokens / work.layout.tensor * shape.n_experts * shape.dim
-    flops += (1 + (mode == "full")) * router / (FLOAT32 if work.width == 2 else 1)
-    flops += (1 + work.trained_share) * router
-    moved = work.width * operands + experts.moved(work, mode)
-    return work.sparse_share * (flops / _rate(work, device) + _moving(device, moved))
+    forward = (1 + (mode == "full")) / (FLOAT32 if work.width == 2 else 1)
+    seconds += (forward + 1 + work.trained_share) * router / _rate(work, device)
+    return work.sparse_share * (seconds + _moving(device, experts.moved(work, mode)))
 
 
 def _is_recomputed(role: Role, mode: str) -> bool:
@@ -220,14 +225,20 @@ def _matmul_seconds(work: Workload, device: Device, rows: int, columns: int) -> 
 
 def _float8_seconds(work: Workload, device: Device, rows: int, columns: int, recipe: str) -> float:
     """Return the time of one of a layer's three float8 matmuls, with a third of its casts."""
+    flops = 2 * work.tokens * rows * columns
+    operands = work.tokens * (rows + columns) + rows * columns
+    return _casts_and_matmul_seconds(work, device, flops, operands, recipe)
+
+
+def _casts_and_matmul_seconds(
+    work: Workload, device: Device, flops: float, operands: float, recipe: str
+) -> float:
     if work.policy.float8 and work.policy.float8.emulated:
         peak = FLOAT32 * device.bf16_tflops
     else:
         peak = FLOAT8[recipe] * (device.float8_tflops or 0)
     # A cast reads its operand for the scale, reads it again, and writes it in two layouts.
     casts = (6 if recipe == "tensorwise" else 8) * (1 if work.compiled else 8)
-    flops = 2 * work.tokens * rows * columns
-    operands = work.tokens * (rows + columns) + rows * columns
     return flops / (device.sustained * peak * 1e12) + _moving(device, (4 + casts) / 3 * operands)
 
 

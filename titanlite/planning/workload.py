@@ -162,7 +162,11 @@ def plan_workload(
     inventory: Inventory | None = None,
 ) -> Workload:
     """Return the workload on such GPUs, or raise the error that training would raise."""
-    machine = Machine(float8_matmul=device is None or device.float8_tflops is not None)
+    machine = Machine()
+    if device is not None:
+        # A device that is described only by its figures is taken to be like an H100.
+        hopper = not device.words or device.words[0] in ("h100", "h200")
+        machine = Machine(float8_matmul=device.float8_tflops is not None, float8_experts=hopper)
     layout = resolve_layout(config, shape, world_size)
     policy = resolve_policy(config, shape, inventory or stock_inventory(shape), layout, machine)
     return Workload(with_steps(config, layout.global_batch), policy)
