@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from chats import chat_file, chats, with_template
 from on_cuda import LAYERS, train
 
 slow = pytest.mark.slow
@@ -79,6 +80,14 @@ def test_accumulation_repeats_the_matmuls(tmp_path):
 @slow
 def test_document_masks_use_the_sparse_kernel(tmp_path):
     run = train(tmp_path, "compile documents op", "--data.separator_id 1")
+    templates = [each for each in run.names("triton") if each.startswith("triton_tem")]
+    assert (len(templates), run.number_of("attention"), run.counts.waits) == (2 * LAYERS, 0, 0)
+
+
+@slow
+def test_conversations_use_the_sparse_kernel_and_never_wait(tmp_path):
+    data = ("--training.dataset", chat_file(tmp_path, chats(200)), *with_template())
+    run = train(tmp_path, "compile op", *data, "--validation.enable --validation.fraction 0.1")
     templates = [each for each in run.names("triton") if each.startswith("triton_tem")]
     assert (len(templates), run.number_of("attention"), run.counts.waits) == (2 * LAYERS, 0, 0)
 
