@@ -184,8 +184,8 @@ def packing(folder: Path) -> None:
         found = Conversations([shard], cache, 1).packed(4096, scatter=True).summary
         return 1 - found.tokens / (found.sequences * 4096)
 
-    long_tailed = partial(random.lognormal, np.log(500), 1)
-    kinds: dict[str, Callable[[int], np.ndarray]] = {"log-normal around 500": long_tailed}
+    long_tailed: Callable[[int], Any] = partial(random.lognormal, np.log(500), 1)
+    kinds = {"log-normal around 500": long_tailed}
     for low, high in ((20, 300), (20, 2000), (20, 4096), (800, 2500), (1200, 2200)):
         kinds[f"even from {low} to {high}"] = partial(random.integers, low, high + 1)
     print("Padding in sequences of 4,096 tokens, for 1,000, 10,000 and 100,000 conversations:")
