@@ -133,6 +133,13 @@ def test_conversations_that_follow_text_in_one_table_get_the_warning_too(tmp_pat
     assert log.text.count("has conversations too") == 1
 
 
+def test_conversations_that_follow_much_text_in_a_jsonl_file_get_the_warning(tmp_path, log):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "a"}\n' * 10_001 + json.dumps({"messages": CHATS[0]}))
+    assert tokens_of(path) == packed(["a"] * 10_001)
+    assert log.text.count("has conversations too") == 1
+
+
 def test_any_column_can_be_named_and_one_of_strings_stays_text(tmp_path):
     path = write(tmp_path / "a.jsonl", as_jsonl(CHATS, "chosen"))
     assert sorted(epochs(opened(path, "--data.text_column chosen"))[0]) == EXPECTED
@@ -322,6 +329,10 @@ def test_the_planner_refuses_conversations_without_compile_as_a_gpu_would(tmp_pa
         plan.main(job)
     plan.main([*job, "--compile.enable"])
     plan.main(words(TINY, "--training.dataset", tmp_path / "on_the_cluster.jsonl"))
+    validated = words(TINY, "--validation.enable --validation.dataset", job[-1])
+    with pytest.raises(ConfigError, match=r"between packed conversations .* Set compile.enable"):
+        plan.main(validated)
+    plan.main([*validated, "--compile.enable"])
     assert capsys.readouterr().out
 
 

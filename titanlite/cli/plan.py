@@ -85,6 +85,11 @@ def main(argv: list[str]) -> None:
             raise
         logger.warning("%s\nThe figures below are for the search's first answer.", error)
         work = candidates[0].work
+    if config.validation.enable:
+        from titanlite.data.opening import validates_on_conversations
+
+        if validates_on_conversations(config):  # their mask needs a kernel, as in training
+            plan_workload(work.config, shape, size, device, inventory, conversations=True)
     plan = make_plan(work, device, parent_steps)
     if options.search:
         plan["candidates"] = [candidate_facts(each) for each in candidates]

@@ -33,21 +33,26 @@ class Row(NamedTuple):
         return f"{self.file}, row {self.number}{line}"
 
 
-def read_conversations(file: File, column: str) -> Iterator[Row]:
-    """Yield every row of a file. One that has rows and lacks the column is refused."""
+def read_conversations(file: File, column: str, *, search: bool = False) -> Iterator[Row]:
+    """Yield every row of a file. One that has rows and lacks the column is refused.
+
+    A JSON file is refused after its first 10,000 records, unless `search` is set.
+    """
     columns = COLUMNS if column == USUAL else (column,)
     read = {".parquet": _parquet, ".arrow": _arrow, ".csv": _csv}.get(formats.kind(file), _json)
     with formats.opened(file) as stream:
-        for number, (line, record) in enumerate(read(stream, columns), 1):
+        found = _json(stream, columns, search) if read is _json else read(stream, columns)
+        for number, (line, record) in enumerate(found, 1):
             fields = _fields(record, columns)
             is_other = fields is None and read is _json and isinstance(record, dict)
             lacks = is_other and not any(records.spellings(each, record) for each in columns)
             yield Row(file.name, number, line, fields, list(record) if lacks else [])
 
 
-def first_value(file: File, column: str, rows: int | None = None) -> Any:
+def first_value(file: File, column: str, rows: int | None = None, *, search: bool = False) -> Any:
     """Return the first value in a column that is not blank, if there is one in so many rows."""
-    with contextlib.closing(read_conversations(file, column)) as found:  # type: ignore[type-var]
+    found = read_conversations(file, column, search=search)
+    with contextlib.closing(found):  # type: ignore[type-var]
         return next((row.fields["messages"] for row in islice(found, rows) if row.fields), None)
 
 
@@ -152,12 +157,13 @@ def _csv(stream: Any, columns: tuple[str, ...]) -> _Numbered:
         yield line, {name: each for name, each in zip(header, row, strict=False) if each}
 
 
-def _json(stream: Any, columns: tuple[str, ...]) -> _Numbered:
+def _json(stream: Any, columns: tuple[str, ...], search: bool = False) -> _Numbered:
     names: dict[str, None] = {}
     for row, (line, _, record) in enumerate(records.json_lines(stream), 1):
         if isinstance(record, dict):
             names |= dict.fromkeys(record) if len(names) < 1000 else {}
-        if row == 10_000 and names:  # as for text, a huge file is not read through to be refused
+        # As for text, a huge file is not read through to be refused.
+        if row == 10_000 and names and not search:
             _present(columns, list(names))
         if row == 1 and _is_table(record, columns):
             yield from ((None, each) for each in _table_rows(record, columns))

@@ -130,14 +130,25 @@ def finds_conversations(config: Config) -> bool:
         named = sources.training_sources(config)
     except ConfigError:
         return False
-    return any(_seems_conversations(source, config) for source in named)
+    return any(_seems_conversations(source, "train", config) for source in named)
 
 
-def _seems_conversations(source: Source, config: Config) -> bool:
+def validates_on_conversations(config: Config) -> bool:
+    """Tell the same of the job's validation data, if that has files of its own."""
+    try:
+        named = list(sources.validation_sets(config).values())
+        unnamed = sources.has_unnamed_validation(config) and sources.validation_source(config)
+    except ConfigError:
+        return False
+    named += [unnamed] if unnamed else []
+    return any(_seems_conversations(source, "validation", config) for source in named)
+
+
+def _seems_conversations(source: Source, split: str, config: Config) -> bool:
     """Look at a source's files if they are here, and otherwise go by the config's keys."""
     if not is_url(source.path) and not sources.is_streamed(source):
         with contextlib.suppress(ConfigError, BadData):
-            return _holds_conversations(sources.files_of(source, "train", config))
+            return _holds_conversations(sources.files_of(source, split, config))
     return bool(config.data.chat_template or spellings(str(source.text_column), COLUMNS))
 
 

@@ -60,7 +60,8 @@ def also_has_conversations(files: list[File], cache: Cache, *, has_blanks: bool)
     tables = _tables(files)
     chosen, rows = (tables[:1] + tables[-1:], None) if has_blanks else (tables[:1], 100)
     try:
-        return any(_first(file, USUAL, cache, rows) == "conversation" for file in chosen)
+        found = (_first(file, USUAL, cache, rows, search=has_blanks) for file in chosen)
+        return "conversation" in found
     except ConfigError:  # if it is a fault in what is read, reading will report it
         return False
 
@@ -82,12 +83,14 @@ def probe(file: File, column: str, cache: Cache) -> list[str]:
     return cache.once(digest("probe", file.stamp, column), look)
 
 
-def _first(file: File, column: str, cache: Cache, rows: int | None = None) -> str:
+def _first(
+    file: File, column: str, cache: Cache, rows: int | None = None, *, search: bool = False
+) -> str:
     """Tell how a column begins: "absent", "nothing", "conversation", "number" or "other"."""
 
     def look() -> str:
         try:
-            value = conversation_rows.first_value(file, column, rows)
+            value = conversation_rows.first_value(file, column, rows, search=search)
         except MissingColumn:
             return "absent"
         if value is None:
@@ -96,7 +99,7 @@ def _first(file: File, column: str, cache: Cache, rows: int | None = None) -> st
             return "number"
         return "conversation" if is_conversation(value, column) else "other"
 
-    return cache.once(digest("first conversation", file.stamp, column, rows), look)
+    return cache.once(digest("first conversation", file.stamp, column, rows, search), look)
 
 
 def _tables(files: list[File]) -> list[File]:

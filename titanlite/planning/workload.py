@@ -160,6 +160,8 @@ def plan_workload(
     world_size: int,
     device: Device | None = None,
     inventory: Inventory | None = None,
+    *,
+    conversations: bool = False,
 ) -> Workload:
     """Return the workload on such GPUs, or raise the error that training would raise."""
     machine = Machine()
@@ -168,7 +170,8 @@ def plan_workload(
         hopper = not device.words or device.words[0] in ("h100", "h200")
         machine = Machine(float8_matmul=device.float8_tflops is not None, float8_experts=hopper)
     layout = resolve_layout(config, shape, world_size)
-    policy = resolve_policy(config, shape, inventory or stock_inventory(shape), layout, machine)
+    inventory = inventory or stock_inventory(shape)
+    policy = resolve_policy(config, shape, inventory, layout, machine, conversations=conversations)
     return Workload(with_steps(config, layout.global_batch), policy)
 
 
