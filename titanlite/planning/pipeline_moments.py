@@ -115,7 +115,7 @@ class PipelinePass:
             return 0
         work = self.work
         blocks = work.blocks_and_tables(self.stages)[0] / len(self.stages)
-        outputs = work.tokens * work.width * sum(rows for rows, _ in work.linears.values())
+        outputs: float = work.tokens * work.width * sum(rows for rows, _ in work.linears.values())
         routed = experts.routed(work)
         outputs += work.sparse_share * (routed.rows + 2 * routed.hidden)
         return work.layout.pipeline / 2 * blocks * outputs
