@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from titanlite.data.chat_checks import Renderer, first_found
+from titanlite.data.chat_checks import Renderer, joined_strings
 from titanlite.data.chat_rows import COLUMNS, EXTRA_COLUMNS, Message, read_chat
 from titanlite.data.chat_sandbox import Template, Unusable
 from titanlite.data.chat_template import DEFAULT, TOOL_USE, Templates, find_templates
@@ -124,7 +124,8 @@ class ChatEncoder:
 
     def _render(self, row: Mapping[str, Any]) -> tuple[str, list[Turn]]:
         chat = read_chat(row)
-        if self._tokens.sanitizes and (token := first_found(self._tokens.special, chat._asdict())):
+        said = joined_strings(chat._asdict()) if self._tokens.sanitizes else ""
+        if said and (token := next((x for x in self._tokens.special if x in said), None)):
             raise Unusable(
                 f"It holds {token}, and the tokenizer's sanitize_control_tokens is not "
                 "implemented. Remove the text, or that setting."

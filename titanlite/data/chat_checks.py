@@ -44,22 +44,24 @@ class Renderer:
         text = searched = self.template.render(variables)
         if chat.options or chat.extras:
             self._check_variables(chat, text)
-        if first_found(self.layout.markers, variables):
+        said = joined_strings(variables)
+        if self._marker.search(said):
             variables = self._without_markers(variables)
             messages, searched = variables["messages"], self.template.render(variables)
             self._check_same_places(text, searched)
         turns = self.layout.find(searched, messages)
 
-        pattern = tuple(
-            (each["role"], bool(each.get("content")), len(each.get("tool_calls", ())))
+        pattern = [
+            (each["role"], not each.get("content"), len(each.get("tool_calls", ())))
             for each in messages
-        )
+        ]
         key = (*pattern, *chat.extras)
         if not (self._plainly_in_place(searched, turns, messages) and key in self._checked):
             self._check_tags(variables, chat.first_number)
             if len(self._checked) < _MOST_PATTERNS:
                 self._checked.add(key)
-        self._check_reasoning(searched, messages, chat.first_number)
+        if _THINK_END in said or any("reasoning_content" in each for each in messages):
+            self._check_reasoning(searched, messages, chat.first_number)
         return text, turns
 
     def _fitted(self, message: Message, number: int) -> Message:
@@ -186,10 +188,9 @@ def _tagged(message: Message, index: int) -> tuple[Message, list[tuple[str, str]
     return message, tags
 
 
-def first_found(texts: list[str], within: dict[str, Any]) -> str | None:
-    """Return the first of the texts that any string in a nested dict holds."""
-    strings = "\0".join(_strings(within, []))
-    return next((each for each in texts if each in strings), None)
+def joined_strings(value: dict[str, Any]) -> str:
+    """Return every string within a nested dict, in one text that can be searched."""
+    return "\0".join(_strings(value, []))
 
 
 def _strings(value: Any, found: list[str]) -> list[str]:

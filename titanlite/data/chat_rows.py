@@ -22,6 +22,7 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
+_PLAIN = ("system", "user", "assistant", "tool")
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # Other trainers' names for whether a message carries loss, with the value that says it does.
@@ -66,6 +67,8 @@ def read_chat(row: Mapping[str, Any]) -> Chat:
             "Every assistant turn is marked to carry no loss. Unmark one, or remove the "
             "conversation."
         )
+    if len(row) == 1:
+        return Chat(messages, trained, {}, {}, 1)
     system = _system_message(row.get("system"), messages[0])
     return Chat(system + messages, trained, _extras(row), _options(row), 1 - len(system))
 
@@ -74,6 +77,8 @@ def _message(given: Any) -> tuple[Message, bool]:
     """Return the message, and whether it carries loss if it is the assistant's."""
     if not isinstance(given, dict):
         raise Unusable(f"is {_brief(given)}. Give an object with a role and a content.")
+    if len(given) == 2 and given.get("role") in _PLAIN and type(given.get("content")) is str:
+        return given, True  # nearly every message is this plain
     fields = {
         key.lower() if key.lower() in _KNOWN else key: value
         for key, value in given.items()
@@ -88,7 +93,7 @@ def _message(given: Any) -> tuple[Message, bool]:
         raise Unusable(f"has {fault}. Use system, user, assistant or tool.")
     fields["role"] = _ROLES[name]
     if len(fields) == 2 and isinstance(fields.get("content"), str) and name != "function_call":
-        return fields, True  # nearly every message is this plain
+        return fields, True
 
     if name == "function_call" and "content" in fields:  # ShareGPT gives a call a role of its own
         fields["function_call"] = fields.pop("content")

@@ -130,6 +130,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self._verdicts: dict[tuple[type, str], bool] = {}
         del self.filters["random"], self.globals["lipsum"]
         self.filters["tojson"] = _to_json
         self.globals |= {
@@ -143,6 +144,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # jinja's verdict depends only on the type and the name, and takes a dozen type checks.
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         # jinja would print nothing in its place, and go on.

@@ -55,10 +55,7 @@ class TurnTokenizer:
 
     def encode_batch(self, rendered: list[tuple[str, list[Turn]]]) -> list[Conversation]:
         """Encode the texts on all cores. Each comes with the turns that carry loss."""
-        found: list[Conversation | None] = [None] * len(rendered)
-        if self._byte_lengths is not None:
-            encodings = self._backend.encode_batch_fast([text for text, _ in rendered])
-            found = [self._by_lengths(e, *r) for e, r in zip(encodings, rendered, strict=True)]
+        found = self._by_lengths(rendered)
         rest = [each for each, done in zip(rendered, found, strict=True) if done is None]
         encodings = self._backend.encode_batch([text for text, _ in rest])
         others = (self._by_offsets(e, turns) for e, (_, turns) in zip(encodings, rest, strict=True))
@@ -71,33 +68,51 @@ class TurnTokenizer:
             first = bisect.bisect_right(offsets, start, key=operator.itemgetter(1))
             if ids[first] in self._added_ids and offsets[first][0] < start:
                 first += 1  # the header's last token has swallowed the spaces after it
-            trained[
-                max(first, 1) : bisect.bisect_left(offsets, stop, key=operator.itemgetter(0))
-            ] = True
+            after = bisect.bisect_left(offsets, stop, key=operator.itemgetter(0))
+            trained[max(first, 1) : after] = True
         return Conversation(np.array(ids, np.uint32), trained)
 
-    def _by_lengths(
-        self, encoding: tokenizers.Encoding, text: str, turns: list[Turn]
-    ) -> Conversation | None:
-        """Place the tokens by their lengths, or return None if they do not spell the text."""
-        assert self._byte_lengths is not None
-        ids = np.array(encoding.ids, np.uint32)
-        ends = self._byte_lengths.take(ids).cumsum()
-        edges = [edge for turn in turns for edge in turn] + [len(text)]
-        if not text.isascii():
-            if self._backend.normalizer and not unicodedata.is_normalized("NFC", text):
-                return None
-            pieces = itertools.pairwise([0, *edges])
-            edges = list(itertools.accumulate(len(text[a:b].encode()) for a, b in pieces))
-        if ends[-1] != edges.pop():  # a byte may have no token, or a token swallow spaces
-            return None
-        # These are the tokens that hold each turn's first byte and its last.
-        edges[1::2] = [stop - 1 for stop in edges[1::2]]
-        holders = ends.searchsorted(edges, "right").tolist()
+    def _by_lengths(self, rendered: list[tuple[str, list[Turn]]]) -> list[Conversation | None]:
+        """Place the tokens by their lengths. A text that its tokens do not spell gives None.
+
+        The texts are laid end to end, since a few NumPy calls for each would cost half as much as
+        encoding it.
+        """
+        if self._byte_lengths is None:
+            return [None] * len(rendered)
+        lists = [each.ids for each in self._backend.encode_batch_fast([t for t, _ in rendered])]
+        ids = np.fromiter(itertools.chain.from_iterable(lists), np.uint32)
+        firsts = [0, *itertools.accumulate(map(len, lists))]
+        places = np.append(0, self._byte_lengths.take(ids).cumsum())  # each token's first byte
         trained = np.zeros(len(ids), bool)
-        for first, last in zip(holders[::2], holders[1::2], strict=True):
-            trained[max(first, 1) : last + 1] = True
-        return Conversation(ids, trained)
+        found: list[Conversation | None] = []
+        edges: list[int] = []
+        bounds = itertools.pairwise(zip(firsts, places[firsts].tolist(), strict=True))
+        for (text, turns), ((first, start), (after, stop)) in zip(rendered, bounds, strict=True):
+            own = self._byte_edges(text, turns)
+            if own and own.pop() == stop - start:  # a byte may have no token, or be swallowed
+                edges += [start + each for each in own]
+                found.append(Conversation(ids[first:after], trained[first:after]))
+            else:
+                found.append(None)
+        starts, stops = (
+            places.searchsorted(edges[::2], "right") - 1,
+            places.searchsorted(edges[1::2]),
+        )
+        for first, after in zip(starts.tolist(), stops.tolist(), strict=True):
+            trained[first:after] = True
+        trained[firsts[:-1]] = False
+        return found
+
+    def _byte_edges(self, text: str, turns: list[Turn]) -> list[int]:
+        """Return where in its bytes the turns start and stop, and the text ends, if that is known."""
+        edges = [*itertools.chain.from_iterable(turns), len(text)]
+        if text.isascii():
+            return edges
+        if self._backend.normalizer and not unicodedata.is_normalized("NFC", text):
+            return []
+        pieces = itertools.pairwise([0, *edges])
+        return list(itertools.accumulate(len(text[a:b].encode()) for a, b in pieces))
 
     @functools.cached_property
     def _byte_lengths(self) -> np.ndarray | None:

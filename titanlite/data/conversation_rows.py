@@ -5,6 +5,7 @@ messages: chat.py does that as it renders them.
 """
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -45,7 +46,7 @@ def read_conversations(file: File, column: str, *, search: bool = False) -> Iter
         for number, (line, record) in enumerate(found, 1):
             fields = _fields(record, columns)
             is_other = fields is None and read is _json and isinstance(record, dict)
-            lacks = is_other and not any(records.spellings(each, record) for each in columns)
+            lacks = is_other and not _keys(tuple(record), columns)[0]
             yield Row(file.name, number, line, fields, list(record) if lacks else [])
 
 
@@ -67,15 +68,25 @@ def is_conversation(value: Any, column: str) -> bool:
 def _fields(record: Any, columns: tuple[str, ...]) -> dict[str, Any] | None:
     if not isinstance(record, dict):
         return None if _is_blank(record) else {"messages": record}
-    values = (records.field(record, column) for column in columns)
-    if (messages := next((each for each in values if not _is_blank(each)), None)) is None:
+    usual, extras = _keys(tuple(record), columns)
+    if (messages := next((record[k] for k in usual if not _is_blank(record[k])), None)) is None:
         return None
     if isinstance(messages, dict) and _are_columns(messages.values()):
         # `datasets` stores a Sequence of messages as one list of roles and one of contents.
         turns = zip(*messages.values(), strict=True)
         messages = [dict(zip(messages, turn, strict=True)) for turn in turns]
-    extras = {column: records.field(record, column) for column in EXTRA_COLUMNS}
-    return {key: each for key, each in extras.items() if each is not None} | {"messages": messages}
+    fields = {name: record[key] for name, key in extras.items() if record[key] is not None}
+    return fields | {"messages": messages}
+
+
+@functools.lru_cache(64)  # nearly every record of a file has the same keys
+def _keys(keys: tuple[str, ...], columns: tuple[str, ...]) -> tuple[list[str], dict[str, str]]:
+    """Return the keys that stand for the columns, and the key of each of EXTRA_COLUMNS."""
+
+    def among(names: tuple[str, ...]) -> dict[str, str]:
+        return {n: records.choose(n, list(keys)) for n in names if records.spellings(n, keys)}
+
+    return list(among(columns).values()), among(EXTRA_COLUMNS)
 
 
 def _is_blank(value: Any) -> bool:
