@@ -147,7 +147,7 @@ def conversations(folder: Path) -> None:
         "against one batched call of apply_chat_template:"
     )
     for exchanges, chars in ((1, 60), (3, 400), (20, 400)):
-        count = CORPUS_CHARS // 2 // (chars + 60)
+        count = len(text) // (chars + 60)
         messages = [
             {"role": ("user", "assistant")[n % 2], "content": text[n * chars : (n + 1) * chars]}
             for n in range(count - count % (2 * exchanges))
@@ -162,11 +162,11 @@ def conversations(folder: Path) -> None:
         library, ours = np.min(rounds, axis=0)
         clock, cpu = library / ours
         print(
-            f"  {2 * exchanges:2} messages of {chars:3} characters: "
+            f"  {len(chats):6,} of {2 * exchanges:2} messages of {chars:3} characters: "
             f"{clock:.2f} times its speed ({cpu:.2f} by CPU)"
         )
     peaks, lines = [], path.read_text()
-    for copies in (2, 20):
+    for copies in (1, 10):
         path.write_text(lines * copies)
         peaks.append(f"{peak_megabytes(path, CHAT_MODEL, LONG):.0f} MB")
         peaks[-1] += f" for a file of {path.stat().st_size / 1e6:.0f} MB"

@@ -13,6 +13,7 @@ from harness import ROOT, TINY, metrics, titanlite
 
 PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CHAT = ROOT / "docs/conversations.md"
 STUDY = ROOT / "docs/study.md"
 TP = "--training.tensor_parallel_degree 2 --training.compile"
 ASYNC = "--experimental.enable_async_tensor_parallel"
@@ -132,7 +133,11 @@ def run_page(page, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [str(it.relative_to(ROOT)) for it in PAGES if "```sh" in it.read_text() and it != STUDY],
+    [
+        str(it.relative_to(ROOT))
+        for it in PAGES
+        if "```sh" in it.read_text() and it not in (STUDY, CHAT)
+    ],
 )
 def test_the_commands_in_the_docs(page, tmp_path):
     run_page(page, tmp_path)
@@ -153,6 +158,14 @@ def test_the_study_prints_what_its_tutorial_shows(tmp_path):
     (slow, chosen, fast), (python, cpp) = printed[0], printed[-2:]
     assert chosen < min(slow, fast) and python[0] < python[1] and cpp[1] < cpp[0]
     assert (tmp_path / "outputs/study/study.png").exists()
+
+
+@pytest.mark.slow
+def test_a_base_model_gives_the_answers_that_the_tutorial_teaches(tmp_path):
+    printed = run_page(CHAT, tmp_path).stdout
+    shown = re.findall(r"^```\n\n```text\n(.*?)^```", CHAT.read_text(), re.S | re.M)
+    assert len(shown) == 3 and all(each in printed for each in shown), printed
+    assert metrics(tmp_path / "outputs/lighthouse")[40] < 0.01
 
 
 @pytest.mark.slow

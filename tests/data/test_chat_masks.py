@@ -16,6 +16,7 @@ from titanlite.data import load_tokenizer
 from titanlite.data.chat import BadConversation, load_chat
 from titanlite.data.chat_sandbox import Template
 from titanlite.errors import ConfigError
+from titanlite.huggingface.chat import taught_files
 from titanlite.huggingface.tokenizer_files import write_tokenizer
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": None}}}
@@ -277,6 +278,18 @@ def test_a_header_that_swallows_the_answers_spaces_is_not_trained(tmp_path):
     assert marked(tokenizer, template, talk("user:a", "assistant:  b", "user:c")) == (
         "user<|/head|>a<|eot|>assistant<|/head|>«b<|eot|>»user<|/head|>c<|eot|>"
     )
+
+
+def test_a_header_whose_tokens_differ_in_a_prompt_gets_a_warning(folders, log):
+    tokenizer = load_tokenizer(folders["smol"])
+    spaced = loop("{{ m.role }}: {{ m.content }}<|im_end|>", "assistant: ")
+    for template, warns in ((None, False), (LLAMA2, False), (LLAMA3, True), (spaced, True)):
+        chat = load_chat(tokenizer, template and template.replace("strftime_now", ""))
+        prompt, [(ids, _)] = chat.prompt_ids(talk("user:a")), chat.encode_batch([answer()])
+        log.clear()
+        taught_files(chat, tokenizer, template)
+        assert ("one way before an answer" in log.text) == warns
+        assert (ids[: len(prompt)].tolist() != prompt) == warns
 
 
 def test_a_conversation_is_rendered_once(small, monkeypatch):

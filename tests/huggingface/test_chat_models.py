@@ -5,7 +5,15 @@ import shutil
 
 import pytest
 import transformers
-from chat_templates import CHATML, LLAMA3, SMOL, byte_level_folder, talk
+from chat_templates import (
+    CHATML,
+    LLAMA2,
+    LLAMA3,
+    SMOL,
+    byte_level_folder,
+    sentencepiece_folder,
+    talk,
+)
 from harness import metrics, words
 from hf_jobs import train, trained
 from hf_models import command, refused, save_reference
@@ -141,6 +149,62 @@ def test_a_marker_of_many_tokens_and_a_resume(tmp_path, capsys, log):
     pipeline = transformers.pipeline("text-generation", exported(capsys, run))
     [reply] = pipeline(talk("user:Sky?"), do_sample=False, stop_sequence="<|im_end|>")
     assert reply["generated_text"][-1]["content"] == "Blue<|im_end|>"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "tokenizer", "template"),
+    [
+        ("mixture", byte_level_folder, LLAMA3),
+        ("qwen2", byte_level_folder, CHATML),
+        ("llama3", sentencepiece_folder, LLAMA2),
+    ],
+    ids=["mixture", "qwen2", "sentencepiece"],
+)
+def test_every_kind_of_model_chats_from_a_token_folder_to_an_average(
+    tmp_path, capsys, kind, tokenizer, template
+):
+    save_reference(base := tmp_path / "base", kind, tokenizer=False)
+    (base / "generation_config.json").unlink()
+    tokenizer(base)
+    # The byte-level tokenizer would encode two line breaks otherwise in a prompt than in training.
+    template = template.replace("strftime_now('%d %b %Y')", "''").replace(r"\n\n", r"\n")
+    (file := tmp_path / "chat.jinja").write_text(template)
+    given = ("--data.chat_template", file, "--training.dataset")
+    tokens, run = tmp_path / "tokens", tmp_path / "run"
+    command(
+        capsys,
+        "tokenize",
+        "--model.tokenizer_path",
+        base,
+        *given,
+        conversations(tmp_path),
+        "--out",
+        tokens,
+    )
+    job = "--optimizer.lr 0.01 --lr_scheduler.warmup_steps 2 --training.steps 40 --training.seq_len 256"
+    go_on(base, run, *given, tokens, job, "--checkpoint.interval 38 --checkpoint.last_save_in_hf")
+    file.unlink()
+    command(capsys, "average", *run.glob("checkpoint/step-*"), "--out", mean := tmp_path / "mean")
+    for model in (run / "checkpoint/hf-40", exported(capsys, mean)):
+        pipeline = transformers.pipeline("text-generation", model)
+        assert pipeline.tokenizer.chat_template == template
+        [reply] = pipeline(talk("user:Sky?"), do_sample=False)
+        answer = reply["generated_text"][-1]["content"]
+        assert answer.strip() == "Blue" and ask(capsys, mean, "Sky?") == f"{answer}\n"
+
+
+def test_an_added_end_token_that_is_not_special_gets_a_warning(tmp_path, capsys, log):
+    theirs = transformers.AutoTokenizer.from_pretrained(byte_level_folder(tmp_path / "tokenizer"))
+    theirs.add_tokens(["<end>"])
+    theirs.save_pretrained(tmp_path / "tokenizer")
+    (template := tmp_path / "chat.jinja").write_text(CHATML.replace("<|im_end|>", "<end>"))
+    flags = ("--data.chat_template", template, "--model.tokenizer_path", tmp_path / "tokenizer")
+    job = "--training.steps 1 --training.seq_len 64 --model.vocab_size 320 --training.dataset"
+    train(run := tmp_path / "run", *flags, job, conversations(tmp_path))
+    assert "one way before an answer" not in log.text
+    assert '"<end>", which the tokenizer does not mark as special' in log.text
+    assert settings(exported(capsys, run), "generation_config")["eos_token_id"] == [310, 1]
 
 
 def test_a_template_without_conversations_is_kept(tmp_path, capsys, log):

@@ -116,6 +116,14 @@ class ChatEncoder:
         ordinary = self._tokens.added.keys() - self._tokens.special
         return [each for each in self._layout().ends if each in ordinary]
 
+    def unstable_header(self) -> str | None:
+        """Return a header whose last spaces are other tokens in a prompt than before an answer."""
+        for header in sorted(self._layout().headers):
+            ids, answered = self._tokens.encode(header), self._tokens.encode(f"{header}The")
+            if header[-1].isspace() and answered[: len(ids)] != ids:
+                return header
+        return None
+
     def _layout(self) -> Layout:
         try:
             return self._renderer(False, "{}").layout

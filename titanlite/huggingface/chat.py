@@ -82,6 +82,12 @@ def _warn_of_limits(chat: ChatEncoder) -> None:
             "as special. transformers' pipeline will stop there, but leave it in the answer. To "
             "avoid that, add the token with special_tokens=True."
         )
+    if header := chat.unstable_header():
+        logger.warning(
+            f"This tokenizer encodes the end of {show(header)} one way before an answer and "
+            "another at the end of a prompt, so the model will be prompted with a token that it "
+            "was not trained on there. End the chat template's header with a single line break."
+        )
     if header := chat.missing_prompt:
         logger.warning(
             f"The chat template does not write {show(header)} under add_generation_prompt, so "
