@@ -105,7 +105,7 @@ class TurnTokenizer:
         return found
 
     def _byte_edges(self, text: str, turns: list[Turn]) -> list[int]:
-        """Return where in its bytes the turns start and stop, and the text ends, if that is known."""
+        """Return the byte at which each turn starts and stops and the text ends, if it is known."""
         edges = [*itertools.chain.from_iterable(turns), len(text)]
         if text.isascii():
             return edges
