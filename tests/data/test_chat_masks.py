@@ -208,7 +208,8 @@ def test_every_form_of_a_conversation_gives_the_same(small):
     assert marked(small, CHATML, json.dumps(plain), system="s", tools="") == expected
     assert marked(small, CHATML, [plain[0], plain[1] | {"content": parts}, plain[2]]) == expected
     assert marked(small, CHATML, [each | nulls for each in plain], tools=None) == expected
-    assert marked(small, CHATML, [each | {"tool_calls": []} for each in plain]) == expected
+    empty = {"tool_calls": [], "reasoning_content": []}
+    assert marked(small, CHATML, [each | empty for each in plain]) == expected
     assert marked(small, CHATML, talk("system:Use add", "assistant:c"), tools=TOOLS)
 
 
@@ -255,6 +256,10 @@ def loop(body, prompt="", after=""):
         (  # An earlier turn closes the think block that the last one opens.
             loop("[{{ m.role }}]{{ '' if m.role == 'user' else '<t></t>' if loop.last else '</t>' }}{{ m.content }}</s>", "[assistant]<t>"),
             "[user]a</s>[assistant]«</t>b#</s>»[user]c</s>[assistant]<t>«</t>d</s>»",
+        ),
+        (  # Its header is the role's bare name.
+            loop("{{ m.role }}\n{{ m.content }}</s>", "assistant\n"),
+            "user\na</s>assistant\n«b#</s>»user\nc</s>assistant\n«d</s>»",
         ),
         (  # The last turn ends in a token of its own.
             loop("[{{ m.role }}]{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<|eot|>' }}", "[assistant]"),
@@ -376,6 +381,8 @@ def test_a_bad_row_is_reported(small, template, row, reason):
         (loop("{{ m.role }}: {{ m.content }}\n"), "does not end each of the assistant's turns"),
         (loop("{{ m.role }}: {{ m.content }}\n", after="</s>"), "does not end each"),
         (loop("{{ m.content }}</s>"), "writes no header"),
+        (loop("{{ m.role }} {{ loop.index }}:{{ m.content }}</s>"), "each turn another header"),
+        (loop("{{ m.role }} {{ loop.index }}:{{ m.content }}</s>", "assistant {{ messages | length + 1 }}:"), "each turn another header"),
         (loop("[{{ m.role }}]{{ m.content }}</s>", "(model)"), "another one in its generation prompt"),
         (loop("[{{ m.role }}]{{ m.content }}</s>", "[model]"), "another one in its generation prompt"),
     ],

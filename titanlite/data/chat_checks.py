@@ -92,8 +92,10 @@ class Renderer:
         if isinstance(value, str):
             return self._marker.sub(lambda match: re.sub(r'[^\s"\\]', "_", match[0]), value)
         if isinstance(value, dict):
-            # A key that held a marker would show as one turn too many, and be refused.
-            return {key: self._without_markers(each) for key, each in value.items()}
+            # A key that held a marker would show as one turn too many, and be refused. A role
+            # stays, because its bare name may be the header.
+            changed = {key: self._without_markers(each) for key, each in value.items()}
+            return changed | {"role": value["role"]} if "role" in value else changed
         return list(map(self._without_markers, value)) if isinstance(value, list) else value
 
     def _check_same_places(self, text: str, searched: str) -> None:

@@ -104,6 +104,8 @@ def _message(given: Any) -> tuple[Message, bool]:
     if reasoning := next(filter(None, (fields.get(key) for key in _REASONING)), None):
         # Templates read it under either name.
         fields["reasoning_content"] = fields["thinking"] = _text(reasoning, "reasoning")
+    elif fields.get("reasoning_content", "") != "":
+        del fields["reasoning_content"]  # an empty value of another type, such as []
     if (calls or reasoning) and fields["role"] != "assistant":
         raise Unusable(
             f"has {'tool calls' if calls else 'reasoning'} and the role {name}. Only the "

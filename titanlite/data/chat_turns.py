@@ -98,9 +98,13 @@ class Layout:
         _, before_answer, after_answer, before_last, after_last = _SAMPLE_TEXT.split(text)
         self.ends = self._end_markers(after_answer, after_last, before_answer)
         written = _common(before_answer, before_last)
-        if written not in (before_answer, before_last):  # "</think>" and "<think>" begin alike
-            written = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", written)
+        if differs := written not in (before_answer, before_last):
+            written = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", written)  # the "<" of two different tags
         self.missing_prompt = self._learn_header(messages[:3], written)
+        # What differs must lie in the answers, as a think block does, and not in their headers.
+        prompts = {self._after(messages[:count], add_generation_prompt=True) for count in (1, 3)}
+        if differs and (self.missing_prompt or len(prompts) > 1):
+            raise Unusable(f"The chat template gives each turn another header, {CANNOT_TELL}")
 
     def _end_markers(self, between: str, last: str, after_user: str) -> list[str]:
         """Return what ends a turn, from the texts after an earlier answer and after the last."""
@@ -128,8 +132,7 @@ class Layout:
 
         `written` is the text between the last of them and an answer.
         """
-        plain = _SAMPLE_TEXT.split(self._render(messages))[-1]
-        prompt = _SAMPLE_TEXT.split(self._render(messages, add_generation_prompt=True))[-1]
+        plain, prompt = self._after(messages), self._after(messages, add_generation_prompt=True)
         # Llama 2's prompt adds nothing, because the "[/INST]" after the question is the header.
         adds_header = bool(prompt[len(_common(plain, prompt)) :].strip())
         lacks_header = not adds_header and bool(written[len(prompt) :].strip())
@@ -184,6 +187,10 @@ class Layout:
     def _render(self, messages: list[Message], **variables: Any) -> str:
         variables["messages"] = self._opening + messages
         return self._template.render(self._options | variables)
+
+    def _after(self, messages: list[Message], **variables: Any) -> str:
+        """Return what the template writes after the last message's text."""
+        return _SAMPLE_TEXT.split(self._render(messages, **variables))[-1]
 
     def _try(self, messages: list[Message]) -> str:
         try:
