@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 from harness import tiny
 
@@ -32,9 +33,11 @@ FLAGS = {
     "experts2": "--model.n_experts 2 --model.experts_per_token 1 --model.no-renormalize_top_k",
     "experts5": "--model.n_experts 5",
     "experts10": "--model.n_experts 10",
+    "top1": "--model.experts_per_token 1 --model.balance_loss 0.001",
     "mixed": "--model.dense_layers 0",
     "frozen_experts": """--optimizer.groups '[{match = "*.experts.*", frozen = true}]'""",
     "only_experts": """--optimizer.groups '[{match = "*.experts.*"}, {match = "*", frozen = true}]'""",
+    "clipped": "--training.max_norm 0.1",
     "forced": "--debug.moe_force_load_balance",
     "starved": "--model.converters starving:starve_experts",
     "zero2": "--parallelism.fsdp_reshard_after_forward never",
@@ -42,6 +45,7 @@ FLAGS = {
     "accumulate": "--training.global_batch_size 16",
     "once": "--training.gather_once_per_step --training.reduce_once_per_step",
     "batch1": "--training.local_batch_size 1",
+    "long": "--training.seq_len 256",
     "qwen2": "--model.name qwen2",
     "qwen3": "--model.name qwen3",
     "onekv": "--model.n_kv_heads 1",
@@ -96,10 +100,15 @@ def shape_of(names):
     return dataclasses.replace(shape, **extras, **yarn) if "published" in names else shape
 
 
+OLD_TORCH = torch.__version__ < "2.13"
+spreads_experts = pytest.mark.skipif(OLD_TORCH, reason="experts on their own mesh need torch 2.13")
+
+
 def supported(names):
     """The cases that this torch can run."""
-    return [
-        each
-        for each in names
-        if torch.__version__ >= "2.13" or not {"zerobubble", "zbv"} & set(each.split())
-    ]
+
+    def needs_new_torch(words):
+        own_mesh = "moe" in words and words & {"ep", "ep4", "tp", "tp4", "async", "experts2"}
+        return own_mesh or words & {"zerobubble", "zbv"}
+
+    return [each for each in names if not (OLD_TORCH and needs_new_torch(set(each.split())))]

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from flags import case
+from flags import case, spreads_experts
 from harness import policy_of
 from torch import nn
 
@@ -94,6 +94,13 @@ def test_refused_before_launch(names, flags, ranks, message):
     assert message in str(error.value)
 
 
+@spreads_experts
+def test_the_tensor_degree_must_divide_the_dense_width_only_if_a_layer_has_it():
+    policy_of(case("moe tp", "--model.ffn_dim 129"), 2)
+    with pytest.raises(ConfigError, match=r"model\.ffn_dim = 130"):
+        policy_of(case("moe tp mixed", "--model.ffn_dim 129"), 2)
+
+
 def test_an_older_torch_is_refused_only_where_the_experts_need_their_own_mesh(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
     for names, ranks in [("moe", 1), ("moe", 8), ("moe ddp cp", 16), ("moe pp", 4), ("tp", 2)]:
@@ -107,6 +114,7 @@ def test_an_older_torch_is_refused_only_where_the_experts_need_their_own_mesh(mo
             policy_of(case(names), ranks)
 
 
+@spreads_experts
 def test_an_optimizer_that_needs_whole_weights_is_refused_where_only_the_experts_are_split():
     whole, split = (
         case(names, "--optimizer.name torch.optim:Adafactor --optimizer.eps 1e-8")

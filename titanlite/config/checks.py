@@ -149,13 +149,14 @@ def shape_problems(config: Config, shape: Shape) -> Iterator[str]:
             f"{either(divisors(shape.n_kv_heads))}."
         )
     else:
-        if shape.ffn_dim % tp == 0 and (runs := shape.ffn_dim // shape.gate_run) % tp:
+        dense = not shape.n_experts or shape.dense_layers  # experts stay whole
+        if dense and shape.ffn_dim % tp == 0 and (runs := shape.ffn_dim // shape.gate_run) % tp:
             yield (
                 f"{start} the {runs} gate/up runs of model.ffn_dim = {shape.ffn_dim}. Use a degree "
                 "of at most 16."
             )
         for key, size in (("ffn_dim", shape.ffn_dim), ("vocab_size", shape.vocab_size)):
-            if size % tp:
+            if size % tp and (dense or key != "ffn_dim"):
                 yield (
                     f"{start} model.{key} = {size}. Use another degree, or model.{key} = "
                     f"{size + -size % tp}."
