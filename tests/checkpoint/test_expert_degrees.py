@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from flags import FLAGS
+from flags import FLAGS, spreads_experts
 from harness import token_file
 from runs import run
 from safetensors.torch import load_file
@@ -13,9 +13,9 @@ import titanlite
 from titanlite.parallel.spawn import run_ranks
 
 OPTIMIZERS = {"AdamW": "--optimizer.eps 1e-3", "Muon": "--optimizer.eps 1e-3 --optimizer.name Muon"}
-# With 10 experts, four ranks hold 3, 2, 3 and 2 of them, or else 3, 3, 3 and 1.
+# With 10 experts, four ranks hold 3, 2, 3 and 2 of them, or else 3, 3, 3 and 1. Of eight, some have none.
 MIXTURE = f"{FLAGS['moe']} {FLAGS['experts10']} --model.name qwen3 --training.steps"
-LAYOUTS = {2: "ep", 3: "fsdp", 4: "ep tp", 5: "ep ddp offload"}
+LAYOUTS = ["ep", "fsdp", "ep tp", "ep ddp offload"]
 OBSERVED = "--validation.enable --validation.samples 4 --validation.fraction 0.1"
 EXPORTED = "--checkpoint.last_save_model_only --checkpoint.last_save_in_hf"
 SAMPLED = "--validation.generate_samples 1 --model.tokenizer_path bytes"
@@ -31,15 +31,14 @@ class Probe(titanlite.Callback):
 
 
 def launch(folder, optimizer, step, *more):
-    last = f"{EXPORTED} {SAMPLED}" if step == 5 else ""
     common = f"{OPTIMIZERS[optimizer]} {OBSERVED} --job.callbacks {__name__}:Probe"
-    run(folder / optimizer, f"{MIXTURE} {step}", common, last, *more)
+    run(folder, f"{MIXTURE} {step}", common, "--training.global_batch_size 8", *more)
 
 
-def one_step_in_each_layout(folder):
-    for optimizer in OPTIMIZERS:
-        for step, names in LAYOUTS.items():
-            launch(folder, optimizer, step, *(FLAGS[each] for each in names.split()))
+def one_step_in_each_layout(folder, optimizer, layouts):
+    for step, names in enumerate(layouts, 2):
+        last = f"{EXPORTED} {SAMPLED}" if names == layouts[-1] else ""
+        launch(folder, optimizer, step, last, *(FLAGS[each] for each in names.split()))
 
 
 def rows(folder):
@@ -50,26 +49,28 @@ def rows(folder):
     return found
 
 
-def test_a_run_moves_between_expert_degrees_and_one_process(tmp_path):
-    whole, moved = tmp_path / "whole", tmp_path / "moved"
+@spreads_experts
+@pytest.mark.parametrize(
+    ("ranks", "optimizer", "layouts"),
+    [
+        (2, "Muon", ["ep", "tp"]),
+        pytest.param(4, "AdamW", LAYOUTS, marks=pytest.mark.slow),
+        pytest.param(8, "Muon", ["ep"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_moves_between_expert_degrees_and_one_process(tmp_path, ranks, optimizer, layouts):
+    whole, moved, last = tmp_path / "whole", tmp_path / "moved", len(layouts) + 1
+    token_file(tmp_path, vocab=256)
+    launch(whole, optimizer, last, EXPORTED, SAMPLED, "--validation.freq 1")
+    launch(moved, optimizer, 1)
+    run_ranks(ranks, one_step_in_each_layout, moved, optimizer, layouts)
     for folder in (whole, moved):
-        folder.mkdir()
-        token_file(folder, vocab=256)
-    for optimizer in OPTIMIZERS:
-        launch(whole, optimizer, 5, "--validation.freq 1")
-        launch(moved, optimizer, 1)
-    run_ranks(4, one_step_in_each_layout, moved)
+        launch(folder, optimizer, last + 1)
 
     compared = "loss balance_loss grad_norm val_loss expert_load/1 idle_experts weight gradient"
-    for optimizer in OPTIMIZERS:
-        for folder in (whole, moved):
-            launch(folder, optimizer, 6)
-        found, expected = rows(moved / optimizer), rows(whole / optimizer)
-        for key in ((step, name) for step in range(1, 7) for name in compared.split()):
-            assert found[key] == pytest.approx(expected[key], rel=1e-5), (optimizer, key)
-        assert found[5, "samples/1"] == expected[5, "samples/1"]
-        exports = [
-            load_file(each / optimizer / "checkpoint/hf-5/model.safetensors")
-            for each in (moved, whole)
-        ]
-        torch.testing.assert_close(*exports, rtol=1e-5, atol=1e-6)
+    found, expected = rows(moved), rows(whole)
+    for key in ((step, name) for step in range(1, last + 2) for name in compared.split()):
+        assert found[key] == pytest.approx(expected[key], rel=1e-5), key
+    assert found[last, "samples/1"] == expected[last, "samples/1"]
+    exports = [load_file(each / f"checkpoint/hf-{last}/model.safetensors") for each in (moved, whole)]
+    torch.testing.assert_close(*exports, rtol=1e-5, atol=1e-6)

@@ -97,6 +97,37 @@ def fsdp_copies_weights_out_of_its_gather():
     assert "split_with_sizes_copy" in ran.names
 
 
+@keeps("fsdp_parameters.placing_on")
+def fsdp_exports_no_way_to_name_a_parameters_mesh():
+    from torch.distributed import fsdp
+
+    assert not hasattr(fsdp, "ShardPlacementResult")
+
+
+@keeps("fsdp_parameters.gather_in_float32")
+def fsdp_has_one_precision_for_a_unit_and_its_gradients():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_reduce
+
+    fields = set(MixedPrecisionPolicy.__dataclass_fields__)
+    assert fields == {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"}
+    with group("fake", 2), pytest.raises(AssertionError, match="uniform gradient dtype"):
+        foreach_reduce([], [torch.ones(2), torch.ones(2).bfloat16()], *[None] * 12)
+
+
+@keeps("fsdp_parameters.skip_needless_division")
+def fsdp_divides_by_1_in_a_group_of_one():
+    from torch.distributed.fsdp import fully_shard
+
+    with group("fake", 1):
+        layer = fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (1,)))
+        layer.set_gradient_divide_factor(1.0)
+        loss = layer(torch.ones(4)).sum()
+        with Operators() as ran:
+            loss.backward()
+    assert "div" in ran.names
+
+
 @keeps("fake._allow_coalesced_gathers")
 def the_coalesced_gather_has_no_fake_form():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

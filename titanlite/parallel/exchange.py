@@ -66,47 +66,56 @@ def _(counts: Tensor, rows: int, group: str, ranks: int, even: bool) -> tuple[Te
 
 
 @torch.library.custom_op("titanlite::dispatch", mutates_args=())
-def dispatch(rows: Tensor, orders: Tensor, sizes: Tensor, group: str) -> Tensor:
-    """Trade this rank's rows, sorted by expert, for every rank's rows for this rank's experts."""
-    sent, received = sizes.tolist()
-    arrived = rows.new_empty(orders.shape[1], *rows.shape[1:])
-    dist.all_to_all_single(arrived[:-1], rows.contiguous(), received, sent, resolve_group(group))
-    arrived[-1].zero_()
-    return arrived.index_select(0, orders[0])
+def dispatch(tensors: list[Tensor], orders: Tensor, sizes: Tensor, group: str) -> list[Tensor]:
+    """Trade this rank's rows, sorted by expert, for every rank's rows for this rank's experts.
+
+    All tensors of a layer go in one call. The compiler could reorder separate calls, and ranks do
+    not always run the same graph: in a validation, only some may have conversations to mask.
+    """
+    (sent, received), results = sizes.tolist(), []
+    for rows in map(Tensor.contiguous, tensors):
+        arrived = rows.new_empty(orders.shape[1], *rows.shape[1:])
+        dist.all_to_all_single(arrived[:-1], rows, received, sent, resolve_group(group))
+        arrived[-1].zero_()
+        results.append(arrived.index_select(0, orders[0]))
+    return results
 
 
 @dispatch.register_fake
-def _(rows: Tensor, orders: Tensor, sizes: Tensor, group: str) -> Tensor:
-    return rows.new_empty(orders.shape[1], *rows.shape[1:])
+def _(tensors: list[Tensor], orders: Tensor, sizes: Tensor, group: str) -> list[Tensor]:
+    return [each.new_empty(orders.shape[1], *each.shape[1:]) for each in tensors]
 
 
 @torch.library.custom_op("titanlite::combine", mutates_args=())
-def combine(results: Tensor, orders: Tensor, sizes: Tensor, group: str, rows: int) -> Tensor:
+def combine(
+    tensors: list[Tensor], orders: Tensor, sizes: Tensor, group: str, rows: int
+) -> list[Tensor]:
     """Undo `dispatch`: return the results of this rank's own `rows` rows, in their order."""
     sent, received = sizes.tolist()
-    leaving = results.index_select(0, orders[1, :-1])
-    returned = results.new_empty(rows, *results.shape[1:])
-    dist.all_to_all_single(returned, leaving, sent, received, resolve_group(group))
-    return returned
+    results = [each.new_empty(rows, *each.shape[1:]) for each in tensors]
+    for each, returned in zip(tensors, results, strict=True):
+        leaving = each.index_select(0, orders[1, :-1])
+        dist.all_to_all_single(returned, leaving, sent, received, resolve_group(group))
+    return results
 
 
 @combine.register_fake
-def _(results: Tensor, orders: Tensor, sizes: Tensor, group: str, rows: int) -> Tensor:
-    return results.new_empty(rows, *results.shape[1:])
+def _(tensors: list[Tensor], orders: Tensor, sizes: Tensor, group: str, rows: int) -> list[Tensor]:
+    return [each.new_empty(rows, *each.shape[1:]) for each in tensors]
 
 
 # Both only move rows, so each is the other's gradient.
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, orders, sizes, ctx.group = inputs[:4]
-    ctx.rows = rows.shape[0]
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, orders, sizes, ctx.group = inputs[:4]
+    ctx.rows = tensors[0].shape[0]
     ctx.save_for_backward(orders, sizes)
 
 
-def _dispatch_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _dispatch_backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
     return combine(upstream, *ctx.saved_tensors, ctx.group, ctx.rows), None, None, None
 
 
-def _combine_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _combine_backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
     return dispatch(upstream, *ctx.saved_tensors, ctx.group), None, None, None, None
 
 

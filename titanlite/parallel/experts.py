@@ -54,7 +54,8 @@ def _exchanging(kind: type[nn.Module], group: str, ranks: int, forced_routing: b
         even = forced_routing and experts.training and len(rows) % len(counts) == 0
         route = Route(*plan_exchange(counts, len(rows), group, ranks, even))
         way = route.orders, route.sizes, group
-        results = kind.forward(experts, dispatch(rows, *way), route.counts, dispatch(weights, *way))
-        return combine(results, *way, len(rows))
+        arrived, their_weights = dispatch([rows, weights], *way)
+        results = kind.forward(experts, arrived, route.counts, their_weights)
+        return combine([results], *way, len(rows))[0]
 
     return type(kind.__name__, (kind,), {"forward": forward})

@@ -52,7 +52,8 @@ class Tracker(TorchDispatchMode):
             if type(each) in (Tensor, FakeTensor) and each.device.type != "meta":
                 self.note(each.untyped_storage())
         if function in self._buffered:
-            self.changes += [(-1, result.nbytes), (-1, -result.nbytes)]
+            size = max(each.nbytes for each in tree_leaves(result))
+            self.changes += [(-1, size), (-1, -size)]
         return result
 
     def note(self, storage: torch.UntypedStorage) -> None:
