@@ -79,9 +79,9 @@ QUICK = {
         *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
-        *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat"),
+        *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat accumulate"),
         *("moe fsdp experts5 muon", "moe tp qwen3 mixed", "moe cp documents", "moe pp"),
-        *("moe ep qwen3 starved full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
+        *("moe ep qwen3 starved clipped full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
         *("moe tp ep frozen_experts op", "moe ep forced bf16 tensorwise gather8 once accumulate"),
         "moe ep starved compile full",
     ],
@@ -106,7 +106,7 @@ QUICK = {
             "pp zbv ddp",
             "pp interleaved cp documents",
         ),
-        *("moe ep experts10 muon", "moe ddp ep lean", "moe experts2", "moe cp tp ep4 starved"),
+        *("moe ep experts10 muon", "moe ddp ep clipped lean", "moe experts2", "moe cp tp ep4 starved"),
         "moe pp ep zbv none",
     ],
 }
@@ -158,14 +158,14 @@ SLOW = {
 # A mixture computes in low precision only with forced routing, since rounding changes the choices.
 SLOW[2] += [
     f"moe {layout} {mode}"
-    for layout in ("ep", "tp ep starved", "cp ep documents", "ddp ep starved", "tp")
-    for mode in ("none", "op", "lean", "full", "every2")
+    for layout in ("tp ep starved", "cp ep documents", "ddp ep starved", "tp")
+    for mode in ("none", "op", "lean", "full")
 ] + [
-    *("moe ep compile none", "moe ep compile op mixed muon", "moe cp ep compile lean"),
-    *("moe async ep op starved", "moe async full", "moe async ep forced tensorwise none"),
+    *("moe ep compile none mixed muon", "moe cp ep compile lean", "moe ep top1"),
+    *("moe async ep op starved", "moe async forced tensorwise full"),
     *("moe ep forced tensorwise experts8 compile op", "moe tp forced rowwise experts8"),
-    *("moe ep forced bf16 compile full", "moe tp ep forced rowwise", "moe ep forced gw_hp"),
-    *("moe fsdp forced bf16", "moe pp forced bf16", "moe tp forced bf16 offload muon moments16"),
+    *("moe tp ep forced rowwise", "moe ep forced gw_hp"),
+    *("moe fsdp forced bf16", "moe pp forced bf16", "moe tp forced bf16 offload muon moments16 long"),
     *("moe ep only_experts", "moe ep lower_frozen", "moe ep groups adam", "moe ep zero2 qwen3"),
     *("moe ep published", "moe ep experts2", "moe pp zerobubble none", "moe ep sometimes"),
 ]
@@ -178,7 +178,7 @@ SLOW[4] += [
     *("moe experts5 muon", "moe tp experts5 adam", "moe experts2 ep muon", "moe pp tp"),
     *("moe ep forced bf16 once accumulate", "moe pp ep forced bf16", "moe pp cp ep mixed"),
 ]
-SLOW[8] += ["moe pp tp ep muon", "moe ddp cp ep starved", "moe cp tp ep4 accumulate full"]
+SLOW[8] += ["moe pp tp ep muon", "moe ddp cp ep starved clipped", "moe ep experts10 clipped muon"]
 
 
 def run_cases(names, folder):

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from flags import case
+import torch.nn.functional as F
+from flags import OLD_TORCH, case, spreads_experts
 from harness import policy_of, titanlite, words
 
 from titanlite import build
@@ -18,7 +19,7 @@ from titanlite.parallel import experts, tensor
 from titanlite.parallel.layout import resolve_layout
 from titanlite.parallel.spawn import run_ranks
 from titanlite.verify.compare import compare, idle_reference, limits, may_be_a_tie
-from titanlite.verify.measure import LOADS, measure, plain_config
+from titanlite.verify.measure import LOADS, WITH_IDLE_EXPERTS, measure, plain_config
 from titanlite.verify.shrink import shrink
 
 CPU = torch.device("cpu")
@@ -100,7 +101,7 @@ def run_faults():
     for fault, name in FAULTS:
         with mock.patch.object(tensor, TARGETS[fault], fault(getattr(tensor, TARGETS[fault]))):
             results.append(measure(case(f"tp {name}"), dist.get_world_size()))
-    for fault, owner, target, name, _ in EXPERT_FAULTS:
+    for fault, owner, target, name, _ in [] if OLD_TORCH else EXPERT_FAULTS:
         with mock.patch.object(owner, target, fault(getattr(owner, target))):
             results.append(measure(case(name, WEAK), dist.get_world_size()))
     return results
@@ -112,6 +113,7 @@ def faulty_runs():
     return list(zip(*run_ranks(2, run_faults), strict=True))
 
 
+@spreads_experts
 @pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize("index", range(len(EXPERT_FAULTS)))
 def test_seeded_faults_of_a_mixture_fail_in_float32(index):
@@ -121,6 +123,21 @@ def test_seeded_faults_of_a_mixture_fail_in_float32(index):
     reference["gradients"] = {k: v for k, v in reference["gradients"].items() if culprit in k}
     found = {each.kind: each for each in compare(ranks, reference, limits(config, CPU))}
     assert found["gradients"].value > 100 * found["gradients"].limit
+
+
+def test_a_fault_that_only_an_idle_expert_shows_fails(monkeypatch):
+    """A kernel that skips an expert with no rows would leave its gradient uninitialized."""
+    config, grouped_mm = case("moe"), F.grouped_mm
+
+    def faulty(left, right, offs):
+        idle = offs.diff(prepend=offs.new_zeros(1)) == 0
+        result = grouped_mm(left, right, offs=offs)
+        return result + idle.view(-1, 1, 1) if result.ndim == 3 else result
+
+    reference = measure(config, 1)
+    monkeypatch.setattr(F, "grouped_mm", faulty)
+    found = compare([measure(config, 1)], reference, limits(config, CPU))
+    assert [each.kind for each in found if not each.passed] == [WITH_IDLE_EXPERTS]
 
 
 def test_only_a_few_changed_choices_count_as_a_tie():
@@ -140,12 +157,15 @@ def test_only_a_few_changed_choices_count_as_a_tie():
         assert may_be_a_tie([found], measures(even, even), 1e-5) == tie
 
 
+@spreads_experts
 @pytest.mark.parametrize(
     ("ranks", "flags", "expected"),
     [
-        (8, "--parallelism.expert_parallel_degree 8", ("shard 2, expert 2", 1)),
-        (64, "--parallelism.expert_parallel_degree 8", ("shard 4, expert 2", 2)),
-        (8, "--parallelism.tensor_parallel_degree 4", ("shard 2 x tensor 2", 4)),
+        (8, "--parallelism.expert_parallel_degree 8", ("shard 2, expert 2", 8, 1, 1)),
+        (64, "--parallelism.expert_parallel_degree 8", ("shard 4, expert 2", 8, 2, 1)),
+        (8, "--parallelism.tensor_parallel_degree 4", ("shard 2 x tensor 2", 8, 4, 1)),
+        (256, "--parallelism.expert_parallel_degree 8", ("shard 8, expert 2", 4, 2, 2)),
+        (256, "", ("shard 8", 4, 4, 2)),
     ],
 )
 def test_shrinking_keeps_a_mixture_and_how_it_is_spread(ranks, flags, expected):
@@ -153,10 +173,11 @@ def test_shrinking_keeps_a_mixture_and_how_it_is_spread(ranks, flags, expected):
     config = config.replace({"model.dense_layers": [0, 47]})
     small, shape, ranks = shrink(config, policy_of(config, ranks))
     layout = resolve_layout(small, shape, ranks)
-    assert (str(layout), layout.expert_shard) == expected
-    assert (shape.n_experts, shape.experts_per_token, shape.sparse_layers) == (8, 2, [1])
+    assert (str(layout), shape.n_experts, layout.expert_shard, layout.expert_replicate) == expected
+    assert (shape.experts_per_token, shape.sparse_layers) == (2, [1])
 
 
+@spreads_experts
 @pytest.mark.slow
 def test_the_command_passes_expert_parallelism():
     flags = "--model.name qwen3 --model.flavor 30B-A3B --parallelism.expert_parallel_degree 8"

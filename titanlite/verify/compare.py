@@ -52,6 +52,9 @@ def limits(config: Config, device: torch.device) -> dict[str, float]:
         # torch's Muon orthogonalizes in bfloat16.
         AGAINST_TORCH: 0.15 if settings.name == "Muon" else update,
     }
+    if settings.name == "Muon" and gradients >= 0.05:
+        # It magnifies a gradient's weakest directions, where rounding counts the most.
+        allowed["two updates"] += 0.25
     if ":" in settings.name:  # it may follow a gradient's sign, which rounding can flip
         del allowed["two updates"]
     return allowed

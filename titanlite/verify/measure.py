@@ -41,6 +41,9 @@ def measure(
     initial = gathered(engine.weights())
     plain = PlainUpdate(config, engine.policy, initial)
     found: Measures = {"initial weights": initial, "loss": {}, "reached": {}}
+    if shape.n_experts and not engine.policy.forced_routing:
+        # This comes first, since after an update the weights agree only to that update's limit.
+        found[WITH_IDLE_EXPERTS] = gathered(_expert_gradients_of_one_token(engine))
     for step in (1, 2):
         share = engine.runner.train(_batch(engine, step))
         engine.optimizer.fill_gradients()
@@ -60,8 +63,6 @@ def measure(
             # Validation sits between the steps, where it could leave outdated weights gathered.
             found["validation loss"] = {"step 1": _validate(engine).cpu()}
     final = gathered(engine.weights())
-    if shape.n_experts and not engine.policy.forced_routing:
-        found[WITH_IDLE_EXPERTS] = gathered(_expert_gradients_of_one_token(engine))
     world.sum(torch.zeros(1))  # no rank is still using a group
     world.close()
     found["two updates"] = {name: each - initial[name] for name, each in final.items()}
@@ -93,7 +94,10 @@ def _expert_gradients_of_one_token(engine: Engine) -> dict[str, Tensor]:
     engine.runner.train(batch._replace(inputs=np.full_like(batch.inputs, SEPARATOR + 1)))
     engine.optimizer.fill_gradients()
     stacks = (each for each in engine.optimizer.trainables if each.declared.role.experts)
-    return {each.name: each.parameter.grad for each in stacks if each.parameter.grad is not None}
+    found = {each.name: each.parameter.grad for each in stacks if each.parameter.grad is not None}
+    for parameter in engine.optimizer.parameters.values():
+        parameter.grad = None
+    return found
 
 
 def _validate(engine: Engine) -> Tensor:

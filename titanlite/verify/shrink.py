@@ -29,17 +29,16 @@ def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
         every_layer = config.model.custom or config.optimizer.groups
         layers = shape.n_layers if every_layer else max(2, pp * stages_per_rank(config))
         shape = _small_shape(shape, layout, layers)
-    seq_len = SEQ_LEN
-    if shape.n_experts and cp * tp > 1:
-        # Routed in turn, tokens meet one process's experts only if each slice has whole turns.
-        assignments = SEQ_LEN // (cp * tp) * shape.experts_per_token
-        seq_len *= shape.n_experts // math.gcd(shape.n_experts, assignments)
+        if 0 < policy.shape.n_experts < layout.shard * layout.context * layout.tensor:
+            # Ranks beyond the number of experts hold copies of them, and here they still do.
+            shape, shard = dataclasses.replace(shape, n_experts=4), 8 // (cp * tp)
     microbatch = min(2, layout.microbatch)
     local = microbatch * (4 if pp > 1 else 1)
+    batch = local * replicate * shard * min(2, layout.accumulation)
     changes: dict[str, object] = {
-        "training.seq_len": seq_len,
+        "training.seq_len": _seq_len(config, shape, batch, cp * tp),
         "training.local_batch_size": local,
-        "training.global_batch_size": local * replicate * shard * min(2, layout.accumulation),
+        "training.global_batch_size": batch,
         "training.loss_chunk_tokens": 64,
         "training.skip_grad_norm": None,
         "optimizer.lr": 1e-2,
@@ -60,6 +59,21 @@ def shrink(config: Config, policy: Policy) -> tuple[Config, Shape, int]:
     if policy.float8:
         changes["float8.filter_fqns"] = _filters(policy.float8, shape.n_layers)
     return config.replace(changes), shape, pp * replicate * shard * cp * tp
+
+
+def _seq_len(config: Config, shape: Shape, batch: int, slices: int) -> int:
+    """Return SEQ_LEN, or the multiple of it that a mixture needs to be compared fairly."""
+    if not shape.n_experts:
+        return SEQ_LEN
+    # Routed in turn, tokens meet one process's experts only if each slice has whole turns.
+    assignments = SEQ_LEN // slices * shape.experts_per_token
+    length = SEQ_LEN * shape.n_experts // math.gcd(shape.n_experts, assignments)
+    if config.optimizer.name != "Muon":
+        return length
+    # With fewer tokens than rows, an expert's gradient lacks directions. Muon fills those with
+    # rounding errors.
+    tokens = 2 * min(shape.dim, shape.expert_dim) * shape.n_experts / shape.experts_per_token
+    return length * math.ceil(min(tokens / batch, 8 * SEQ_LEN) / length)
 
 
 def _small_shape(shape: Shape, layout: Layout, layers: int) -> Shape:
