@@ -72,5 +72,7 @@ def test_a_run_moves_between_expert_degrees_and_one_process(tmp_path, ranks, opt
     for key in ((step, name) for step in range(1, last + 2) for name in compared.split()):
         assert found[key] == pytest.approx(expected[key], rel=1e-5), key
     assert found[last, "samples/1"] == expected[last, "samples/1"]
-    exports = [load_file(each / f"checkpoint/hf-{last}/model.safetensors") for each in (moved, whole)]
+    exports = [
+        load_file(each / f"checkpoint/hf-{last}/model.safetensors") for each in (moved, whole)
+    ]
     torch.testing.assert_close(*exports, rtol=1e-5, atol=1e-6)

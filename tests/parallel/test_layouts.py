@@ -79,11 +79,14 @@ QUICK = {
         *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
-        *("fsdp chat", "tp chat lab", "cp chat lab accumulate", "pp chat lab", "ep moe chat accumulate"),
-        *("moe fsdp experts5 muon", "moe tp qwen3 mixed", "moe cp documents", "moe pp"),
-        *("moe ep qwen3 starved clipped full", "moe ep offload muon", "moe ddp ep accumulate sgd"),
-        *("moe tp ep frozen_experts op", "moe ep forced bf16 tensorwise gather8 once accumulate"),
-        "moe ep starved compile full",
+        *(
+            "fsdp chat",
+            "tp chat lab",
+            "cp chat lab accumulate",
+            "pp chat lab",
+            "ep moe chat accumulate",
+        ),
+        *("moe fsdp experts5 muon", "moe tp qwen3 mixed", "moe ep qwen3 starved clipped full"),
     ],
     4: [
         *(
@@ -106,8 +109,7 @@ QUICK = {
             "pp zbv ddp",
             "pp interleaved cp documents",
         ),
-        *("moe ep experts10 muon", "moe ddp ep clipped lean", "moe experts2", "moe cp tp ep4 starved"),
-        "moe pp ep zbv none",
+        *("moe ddp ep clipped lean", "moe cp tp ep4 starved", "moe pp ep zbv none"),
     ],
 }
 PRODUCT = [
@@ -161,11 +163,18 @@ SLOW[2] += [
     for layout in ("tp ep starved", "cp ep documents", "ddp ep starved", "tp")
     for mode in ("none", "op", "lean", "full")
 ] + [
+    *("moe cp documents", "moe pp", "moe ep offload muon", "moe ddp ep accumulate sgd"),
+    *("moe tp ep frozen_experts op", "moe ep forced bf16 tensorwise gather8 once accumulate"),
+    "moe ep starved compile full",
     *("moe ep compile none mixed muon", "moe cp ep compile lean", "moe ep top1"),
     *("moe async ep op starved", "moe async forced tensorwise full"),
     *("moe ep forced tensorwise experts8 compile op", "moe tp forced rowwise experts8"),
     *("moe tp ep forced rowwise", "moe ep forced gw_hp"),
-    *("moe fsdp forced bf16", "moe pp forced bf16", "moe tp forced bf16 offload muon moments16 long"),
+    *(
+        "moe fsdp forced bf16",
+        "moe pp forced bf16",
+        "moe tp forced bf16 offload muon moments16 long",
+    ),
     *("moe ep only_experts", "moe ep lower_frozen", "moe ep groups adam", "moe ep zero2 qwen3"),
     *("moe ep published", "moe ep experts2", "moe pp zerobubble none", "moe ep sometimes"),
 ]
@@ -173,6 +182,7 @@ SLOW[4] += [
     f"moe pp ep starved {schedule}"
     for schedule in ("", "gpipe accumulate", "interleaved full", "zerobubble none", "compile op")
 ] + [
+    *("moe ep experts10 muon", "moe experts2"),
     *("moe ep starved offload", "moe ep4 muon", "moe ddp ep4 once accumulate", "moe ddp"),
     *("moe tp ep muon", "moe tp4 ep", "moe cp4 ep documents", "moe cp tp", "moe ddp tp ep"),
     *("moe experts5 muon", "moe tp experts5 adam", "moe experts2 ep muon", "moe pp tp"),
