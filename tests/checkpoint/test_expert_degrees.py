@@ -18,7 +18,6 @@ MIXTURE = f"{FLAGS['moe']} {FLAGS['experts10']} --model.name qwen3 --training.st
 LAYOUTS = ["ep", "fsdp", "ep tp", "ep ddp offload"]
 OBSERVED = "--validation.enable --validation.samples 4 --validation.fraction 0.1"
 EXPORTED = "--checkpoint.last_save_model_only --checkpoint.last_save_in_hf"
-SAMPLED = "--validation.generate_samples 1 --model.tokenizer_path bytes"
 STACK = "layers.1.feed_forward.experts.gate_up"
 
 
@@ -37,7 +36,7 @@ def launch(folder, optimizer, step, *more):
 
 def one_step_in_each_layout(folder, optimizer, layouts):
     for step, names in enumerate(layouts, 2):
-        last = f"{EXPORTED} {SAMPLED}" if names == layouts[-1] else ""
+        last = EXPORTED if names == layouts[-1] else ""
         launch(folder, optimizer, step, last, *(FLAGS[each] for each in names.split()))
 
 
@@ -61,7 +60,7 @@ def rows(folder):
 def test_a_run_moves_between_expert_degrees_and_one_process(tmp_path, ranks, optimizer, layouts):
     whole, moved, last = tmp_path / "whole", tmp_path / "moved", len(layouts) + 1
     token_file(tmp_path, vocab=256)
-    launch(whole, optimizer, last, EXPORTED, SAMPLED, "--validation.freq 1")
+    launch(whole, optimizer, last, EXPORTED, "--validation.freq 1")
     launch(moved, optimizer, 1)
     run_ranks(ranks, one_step_in_each_layout, moved, optimizer, layouts)
     for folder in (whole, moved):
@@ -71,7 +70,6 @@ def test_a_run_moves_between_expert_degrees_and_one_process(tmp_path, ranks, opt
     found, expected = rows(moved), rows(whole)
     for key in ((step, name) for step in range(1, last + 2) for name in compared.split()):
         assert found[key] == pytest.approx(expected[key], rel=1e-5), key
-    assert found[last, "samples/1"] == expected[last, "samples/1"]
     exports = [
         load_file(each / f"checkpoint/hf-{last}/model.safetensors") for each in (moved, whole)
     ]

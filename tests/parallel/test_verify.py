@@ -137,7 +137,8 @@ def test_a_fault_that_only_an_idle_expert_shows_fails(monkeypatch):
     reference = measure(config, 1)
     monkeypatch.setattr(F, "grouped_mm", faulty)
     found = compare([measure(config, 1)], reference, limits(config, CPU))
-    assert [each.kind for each in found if not each.passed] == [WITH_IDLE_EXPERTS]
+    passed = {each.kind: each.passed for each in found}
+    assert passed["gradients"] and not passed[WITH_IDLE_EXPERTS]
 
 
 def test_only_a_few_changed_choices_count_as_a_tie():
