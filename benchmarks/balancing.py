@@ -20,6 +20,7 @@ JOB = (
     "--model.n_experts 32 --model.experts_per_token 2 --model.expert_dim 48 "
     "--training.seq_len 128 --training.local_batch_size 8 --training.steps 400 "
     "--optimizer.lr 4e-3 --lr_scheduler.warmup_steps 40 --activation_checkpoint.mode none "
+    '--optimizer.groups=[{match="embedding.*",lr_scale=10}] '
     "--validation.enable --validation.split validation --validation.freq 10000 "
     "--validation.samples 512 --validation.generate_samples 0 "
     "--metrics.log_freq 5 --metrics.no-enable_tensorboard"
@@ -29,10 +30,10 @@ LAST_ROWS = 10  # one batch's load is noisy, so the figures are means over these
 FORMATS = {"expert_load": ".1f", "idle_experts": ".1f", "val_loss": ".3f"}
 
 
-def outcome(job: Config, weight: float, seed: int) -> dict[str, float]:
+def outcome(job: Config, weight: float) -> dict[str, float]:
     """Train one run, and return its metrics at the end."""
     with tempfile.TemporaryDirectory() as folder:
-        own = {"model.balance_loss": weight, "debug.seed": seed, "job.dump_folder": folder}
+        own = {"model.balance_loss": weight, "job.dump_folder": folder}
         rows = titanlite.train(job.replace(own))
     return {key: mean([row[key] for row in rows if key in row][-LAST_ROWS:]) for key in FORMATS}
 
@@ -42,10 +43,7 @@ def main() -> None:
     add = parser.add_argument
     add("--docs", type=Path, default="/usr/share/doc", help="where Debian's packages put the text")
     add("--folder", type=Path, default="outputs/balancing", help="where the prepared text is kept")
-    add("--seeds", type=int, default=3, help="the runs for each weight")
     options, flags = parser.parse_known_args()
-    if options.seeds < 1:
-        parser.error("--seeds must be at least 1")
     documentation_text.prepare(options.docs, options.folder, VOCAB_SIZE)
     text = [
         f"--training.dataset={options.folder / 'text'}",
@@ -54,13 +52,7 @@ def main() -> None:
     job = load_config([*JOB.split(), *text, *flags])
 
     logger.disabled = True
-    print("Each cell has the mean over the seeds, and their range.\n")
     print_header("`balance_loss`", *(f"`{key}`" for key in FORMATS))
     for weight in WEIGHTS:
-        runs = [outcome(job, weight, seed) for seed in range(options.seeds)]
-        cells = [_summary([run[key] for run in runs], form) for key, form in FORMATS.items()]
-        print_row(f"{weight:g}", *cells)
-
-
-def _summary(values: list[float], form: str) -> str:
-    return f"{mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+        found = outcome(job, weight)
+        print_row(f"{weight:g}", *(f"{found[key]:{form}}" for key, form in FORMATS.items()))
