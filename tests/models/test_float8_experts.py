@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from flags import case
 from graphs import calls, interpreted
-from harness import build, policy_of, step
+from harness import build, metrics, policy_of, step, token_file
 from test_mixture_training import BLOCKS, assert_same, backward
 
+import titanlite
 from titanlite.config import model_shape
 from titanlite.errors import ConfigError
 from titanlite.float8.experts import convert_experts
@@ -56,6 +57,18 @@ def test_a_run_converts_the_experts_that_are_not_filtered(log):
     exact = backward(build(case("moe forced", "--model.n_layers 3 --model.dense_layers 0")))[2]
     name = "layers.2.feed_forward.experts.gate_up"
     assert 0.02 < (backward(engine)[2][name] - exact[name]).norm() / exact[name].norm() < 0.15
+
+
+def test_the_health_report_and_sampling_leave_the_run_alone(tmp_path, log):
+    job = ("--training.steps 2 --training.dataset", token_file(tmp_path))
+    job += ("--model.tokenizer_path bytes",)
+    watched = "--float8.health_freq 1 --validation.generate_samples 1"
+    for folder, flags in (("plain", ""), ("watched", watched)):
+        place = ("--job.dump_folder", tmp_path / folder)
+        titanlite.train(case("moe tensorwise experts8", *job, *place, flags))
+    assert "Float8 health" in log.text and "Sample 1" in log.text
+    for key in ("loss", "balance_loss", "expert_load"):
+        assert metrics(tmp_path / "watched", key) == metrics(tmp_path / "plain", key)
 
 
 @pytest.mark.slow

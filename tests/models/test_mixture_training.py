@@ -110,8 +110,8 @@ def test_checkpointing_keeps_the_routing_and_counts_it_once(mode):
 @pytest.mark.parametrize(
     ("names", "recomputed"),
     [
-        ("bf16 op", 0),
         ("full", 1),
+        pytest.param("bf16 op", 0, marks=pytest.mark.slow),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [("none", 0), ("bf16 none", 0), ("bf16 lean", 1), ("bf16 full", 1)]

@@ -168,7 +168,7 @@ SLOW[2] += [
     "moe ep starved compile full",
     *("moe ep compile none mixed muon", "moe cp ep compile lean", "moe ep top1"),
     *("moe async ep op starved", "moe async forced tensorwise full"),
-    *("moe ep forced tensorwise experts8 compile op", "moe tp forced rowwise experts8"),
+    "moe tp ep forced tensorwise experts8",
     *("moe tp ep forced rowwise", "moe ep forced gw_hp"),
     *(
         "moe fsdp forced bf16",

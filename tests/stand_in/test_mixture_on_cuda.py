@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "grouped", "narrow"),
     [
-        ("op", 6, 0),
+        ("op", 7, 0),  # only the compiler sees that backward does not need `down` again
         pytest.param("muon full accumulate", 8 * 8, 0, marks=slow),
         pytest.param("compile tensorwise lean muon", 7, 6, marks=slow),
     ],
