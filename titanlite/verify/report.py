@@ -50,7 +50,9 @@ def verify(config: Config, shape: Shape, ranks: int, conversations: bool = False
         results[:1] = _run([reseeded], shape, ranks, device, conversations)
     sound = True
     for (name, each), (measured, reference) in zip(passes.items(), results, strict=True):
-        print(f"\n{'In ' + name:<44}deviation    limit")
+        title = f"In {name}"
+        title = f"{title:<44}" if len(title) < 44 else f"{title}\n{'':<44}"
+        print(f"\n{title}deviation    limit")
         for found in compare(measured, reference, limits(each, device)):
             verdict = "ok" if found.passed else f"FAILED at {found.name}"
             print(f"  {found.kind:<42}{found.value:>9.1e}{found.limit:>9.2g}  {verdict}")
