@@ -29,7 +29,7 @@ OPTIMIZERS = ("AdamW", "Muon")
 # Each tuned setting has a starting value, and a factor between neighbouring values.
 AXES = {"lr": (4e-3, 2), "embedding": (4, 4), "head": (1, 2), "decay": (0.1, 3)}
 START = (0,) * len(AXES)
-TUNING_RUNS = 18
+TUNING_RUNS = 13
 SEEDS = (1, 2, 3)  # tuning uses 0
 STEPS = 1000
 LENGTHS = (250, 350, 500, 700, STEPS, 1400, 2000)  # of Muon's runs, in steps
