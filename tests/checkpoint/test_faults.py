@@ -239,8 +239,10 @@ def test_the_allowance_of_skipped_steps_is_for_the_whole_run(out, factor, log):
 
 
 @pytest.mark.parametrize("number", stopping.SIGNALS)
-def test_a_signal_finishes_the_step_and_saves(out, unbroken, number, log):
-    handler = signal.getsignal(number)
+def test_a_signal_finishes_the_step_and_saves(out, unbroken, number, log, request):
+    handler = signal.default_int_handler  # so that it passes under nohup, which ignores SIGHUP
+    inherited = signal.signal(number, handler)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
     run(
         out,
         "--checkpoint.async_mode async",

@@ -139,6 +139,7 @@ def test_a_killed_rank_is_restarted_and_sigterm_saves(start, out, program):
     assert_saved_and_unbroken(out)
 
 
+@pytest.mark.slow
 def test_of_two_hosts_one_is_killed_and_comes_back(start, out):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

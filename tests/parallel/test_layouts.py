@@ -68,15 +68,14 @@ QUICK = {
             "pp zerobubble rowwise",
             "pp zbv tensorwise gather8",
         ),
-        *("tp compile full", "async op qwen3", "async tensorwise", "async rowwise"),
-        *("async tensorwise batch1 gather8", "pp compile op"),
+        *("async op qwen3", "async tensorwise", "pp compile op"),
         *("fsdp lab groups muon", "fsdp lab adam bf16 once accumulate", "ddp lab accumulate"),
         *(
             "fsdp sometimes accumulate groups",
             "ddp sometimes bf16 once accumulate",
             "tp sometimes accumulate",
         ),
-        *("tp lab groups op muon", "tp lab sgd odd compile lean", "cp lab documents"),
+        *("tp lab groups op muon", "cp lab documents"),
         *("pp lab groups", "pp gpipe lab lower_frozen sgd", "pp zerobubble lab"),
         *("tp published tensorwise", "tp published documents", "cp published", "pp published"),
         *(
@@ -126,6 +125,8 @@ SLOW = {
         for model in ("lab", "published")
     ]
     + [
+        *("tp compile full", "tp lab sgd odd compile lean"),
+        *("async rowwise", "async tensorwise batch1 gather8"),
         "fsdp lab tensorwise gather8 groups",
         "pp gpipe tensorwise head8 odd",
         "tp lab tensorwise head8 odd",

@@ -161,7 +161,8 @@ def trace_cases(base, cases):
 @pytest.mark.parametrize(
     ("base", "cases"),
     [
-        pytest.param(BASE, CASES, id="dense"),
+        pytest.param(BASE, CASES[::2], id="dense"),
+        pytest.param(BASE, CASES[1::2], id="more dense", marks=pytest.mark.slow),
         pytest.param(A3B, MIXTURES, id="mixtures", marks=needs_2_13),
         pytest.param(A3B, MORE_MIXTURES, id="more mixtures", marks=[needs_2_13, pytest.mark.slow]),
     ],
