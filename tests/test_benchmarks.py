@@ -12,6 +12,7 @@ from benchmarks.pricing import Kernel
 from benchmarks.profile_check import LABEL
 from benchmarks.stand_in.environment import prepare
 from benchmarks.tables import TABLES
+from benchmarks.worker.ours import flags_of
 from titanlite.config import load_config
 
 
@@ -33,7 +34,7 @@ def test_prices(kernel, milliseconds):
 @pytest.mark.parametrize("name", TABLES)
 def test_every_table_is_a_valid_job(name):
     for work in TABLES[name].settings.values():
-        config = load_config([*work.flags, *work.own_flags.split()])
+        config = load_config(flags_of(work))
         tokens = config.training.global_batch_size * config.training.seq_len
         assert (tokens, config.float8.enable) == (work.rank_tokens * work.ranks, work.float8)
 

@@ -13,6 +13,31 @@ from titanlite.optim import StepResult
 from titanlite.trainer import Trainer
 
 
+def flags_of(work: Work) -> list[str]:
+    """Return titanlite's flags for the work, except for its files and folders."""
+    model = work.model
+    values = {
+        "model.dim": model.dim,
+        "model.n_layers": model.layers,
+        "model.n_heads": model.heads,
+        "model.n_kv_heads": model.kv_heads,
+        "model.head_dim": model.head_dim or model.dim // model.heads,
+        "model.ffn_dim": model.ffn,
+        "model.vocab_size": model.vocab,
+        "model.tie_embeddings": model.tied,
+        "validation.generate_samples": 0,
+        "metrics.enable_tensorboard": False,  # as in torchtitan
+    }
+    if model.experts:
+        values |= {
+            "model.n_experts": model.experts,
+            "model.experts_per_token": model.per_token,
+            "model.expert_dim": model.ffn // model.per_token,
+        }
+    flags = [f"--{key}={value}" for key, value in values.items()]
+    return [*work.flags, *flags, *work.own_flags.split()]
+
+
 def train(work: Work, gauge: Gauge) -> int:
     """Run every step under the gauge, and return the model's number of parameters."""
 
@@ -21,33 +46,12 @@ def train(work: Work, gauge: Gauge) -> int:
             with gauge.step():
                 return super().train_step()
 
-    model = work.model
     with tempfile.TemporaryDirectory() as folder:
         tokens = Path(folder, "tokens.npy")
-        np.save(tokens, np.random.default_rng(0).integers(model.vocab, size=2**20, dtype=np.uint32))
-        values = {
-            "job.dump_folder": folder,
-            "data.cache_folder": folder,
-            "training.dataset": tokens,
-            "model.dim": model.dim,
-            "model.n_layers": model.layers,
-            "model.n_heads": model.heads,
-            "model.n_kv_heads": model.kv_heads,
-            "model.head_dim": model.head_dim or model.dim // model.heads,
-            "model.ffn_dim": model.ffn,
-            "model.vocab_size": model.vocab,
-            "model.tie_embeddings": model.tied,
-            "validation.generate_samples": 0,
-            "metrics.enable_tensorboard": False,  # as in torchtitan
-        }
-        if model.experts:
-            values |= {
-                "model.n_experts": model.experts,
-                "model.experts_per_token": model.per_token,
-                "model.expert_dim": model.ffn // model.per_token,
-            }
-        flags = [f"--{key}={value}" for key, value in values.items()]
-        config = load_config([*work.flags, *flags, *work.own_flags.split()])
+        ids = np.random.default_rng(0).integers(work.model.vocab, size=2**20, dtype=np.uint32)
+        np.save(tokens, ids)
+        places = [f"--{key}={folder}" for key in ("job.dump_folder", "data.cache_folder")]
+        config = load_config([*places, f"--training.dataset={tokens}", *flags_of(work)])
         with contextlib.closing(Gauged(config)) as trainer:
             trainer.run()
     return sum(each.numel() for each in trainer.engine.weights().values())
