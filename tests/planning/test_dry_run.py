@@ -118,7 +118,8 @@ class Wire(TorchDispatchMode):
             return NotImplemented
         result, name, layout = function(*args, **kwargs or {}), str(function), self.layout
         if name.startswith(("titanlite.dispatch", "titanlite.combine")):
-            self.sent["expert"] += result.nbytes * (layout.expert - 1) / layout.expert
+            size = sum(each.nbytes for each in result)
+            self.sent["expert"] += size * (layout.expert - 1) / layout.expert
         if "c10d" not in name or any(each in name for each in ("wait", "wrap", "recv")):
             return result
         size = max(
