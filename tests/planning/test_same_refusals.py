@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from flags import OLD_TORCH
 from harness import TINY, tiny, words
 
 from titanlite.build import assemble, build_parts, policy_for
@@ -27,6 +28,7 @@ ASYNC_FLOAT8 = f"{TP} 2 --compile.enable --parallelism.enable_async_tensor_paral
 ADAFACTOR = "--optimizer.name torch.optim:Adafactor"
 EXPORTS = "--checkpoint.enable --checkpoint.last_save_in_hf"
 GPUS = {"h100-80gb": (9, 0), "a100-80gb": (8, 0), "b200": (10, 0), "l40s": (8, 9)}
+needs_2_13 = pytest.mark.skipif(OLD_TORCH, reason="an older torch is refused first")
 
 
 @pytest.fixture
@@ -85,7 +87,12 @@ def refusal(monkeypatch, tmp_path):
         (1, f"{MIXTURE} --model.n_experts 1024", "at most 1,023 experts"),
         (1, f"{MIXTURE} --model.expert_dim 20", "not a multiple of 8"),
         (1, f"{MIXTURE} --float8.enable --float8.filter_fqns attention", "would convert no layer"),
-        (2, f"{MIXTURE} {EP} 2 {ADAFACTOR} --parallelism.data_parallel_replicate_degree 2", "Ada"),
+        pytest.param(
+            2,
+            f"{MIXTURE} {EP} 2 {ADAFACTOR} --parallelism.data_parallel_replicate_degree 2",
+            "Ada",
+            marks=needs_2_13,
+        ),
         (1, f"{MIXTURE} {EXPORTS}", "cannot be exported"),
     ],
 )
@@ -100,10 +107,11 @@ def test_both_refuse(refusal, size, flags, reason):
         (1, "--compile.backend inducter"),
         (1, "--model.block lab:LabBlock --compile.enable --compile.backend aot_eager"),
         (8, f"{TP} 2 {CP} 2 --optimizer.name Muon"),
-        (2, f"{ZERO_BUBBLE} --float8.enable"),
-        (
+        pytest.param(2, f"{ZERO_BUBBLE} --float8.enable", marks=needs_2_13),
+        pytest.param(
             24,
             f"{MIXTURE} {EP} 6 {TP} 2 --model.dense_layers 0 --optimizer.name Muon --float8.enable",
+            marks=needs_2_13,
         ),
         (1, f"{MIXTURE} --model.name qwen3 {EXPORTS}"),
     ],

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from titanlite.float8.casts import cast, scale_for
 from titanlite.models.experts import Experts
+from titanlite.shims.functions import as_output
 from titanlite.shims.grouped import float8_grouped_mm, grouped_mm
 
 UNIT = 16
@@ -80,7 +81,7 @@ class _Emulated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(rows, stack, ends)
-        return grouped_mm(_round_along(rows, 1), _round_along(stack, 1), ends)
+        return as_output(grouped_mm(_round_along(rows, 1), _round_along(stack, 1), ends))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]

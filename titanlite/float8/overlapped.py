@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from titanlite.float8.casts import cast, scale_for
 from titanlite.shims.distributed import gather_rows, maximum, scatter_rows
 from titanlite.shims.float8 import scaled_mm
+from titanlite.shims.functions import as_output
 
 Cast = tuple[Tensor, Tensor]  # float8 rows, and a column of their inverse scales
 
@@ -48,7 +49,7 @@ class _SplitMatmul(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.mesh, ctx.by_rows, ctx.all_float8 = mesh, by_rows, all_float8
-        return _product(x, _cast_rows(weight), mesh, scatters=by_rows, fast=True)
+        return as_output(_product(x, _cast_rows(weight), mesh, scatters=by_rows, fast=True))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from titanlite.config import Shape
 from titanlite.config.roles import expert_roles
+from titanlite.shims.functions import as_output
 from titanlite.shims.grouped import grouped_mm
 
 
@@ -47,7 +48,7 @@ class _FusableGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up, weights)
-        return _weighted_gate(gate_up, weights)
+        return as_output(_weighted_gate(gate_up, weights))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]

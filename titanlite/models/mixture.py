@@ -15,6 +15,7 @@ from titanlite.errors import ConfigError
 from titanlite.models.context import Context
 from titanlite.models.experts import Experts
 from titanlite.models.layers import Linear
+from titanlite.shims.functions import as_output
 
 
 class Router(Linear):
@@ -108,7 +109,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return _copy_to_rows(tokens, places)
+        return as_output(_copy_to_rows(tokens, places))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -121,7 +122,7 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return _sum_rows(rows, places)
+        return as_output(_sum_rows(rows, places))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]

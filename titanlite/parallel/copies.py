@@ -18,6 +18,7 @@ from titanlite.models import Decoder
 from titanlite.models.layers import is_plain_embedding
 from titanlite.models.projection import Fuse
 from titanlite.parallel.policy import Policy
+from titanlite.shims.functions import as_output
 from titanlite.shims.tensors import write_count
 
 
@@ -124,7 +125,7 @@ class _NarrowLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.ids, ctx.rows = ids, len(table)
-        return nn.functional.embedding(ids, table).to(dtype)
+        return as_output(nn.functional.embedding(ids, table).to(dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
