@@ -13,7 +13,7 @@ from eval_jobs import (
     together,
     with_and_without,
 )
-from flags import supported
+from flags import OLD_TORCH, supported
 
 from titanlite.parallel.spawn import run_ranks
 
@@ -48,6 +48,8 @@ def alone(job):
 
 @pytest.fixture(scope="module")
 def two_ranks(job):
+    if OLD_TORCH:
+        pytest.skip("expert parallelism needs torch 2.13")
     folder, flags = job
     jobs = (
         (in_layouts, folder, flags, QUICK),

@@ -258,6 +258,7 @@ EP, TP, CP, PP = (
 )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="expert parallelism needs it")
 @pytest.mark.parametrize(
     ("ranks", "saving", "layouts"),
     [
