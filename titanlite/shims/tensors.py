@@ -1,5 +1,8 @@
 """Looks inside sharded and wrapped tensors, and calls the kernels that torch keeps private."""
 
+import functools
+from pathlib import Path
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
@@ -78,16 +81,18 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def large_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply two matrices. On an AMD CPU, oneDNN was measured to be faster than MKL."""
+    """Multiply two matrices. oneDNN was measured faster than MKL on AMD, and slower on Intel."""
     large = min(*left.shape, right.shape[1]) >= 256  # oneDNN takes time to prepare a shape
-    if (
-        large
-        and left.is_cpu
-        and left.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-    ):
+    if large and left.is_cpu and left.dtype == torch.float32 and _prefers_onednn():
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    processors = Path("/proc/cpuinfo")
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    return is_amd and torch.backends.mkldnn.is_available()
 
 
 def piece(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
